@@ -1,0 +1,106 @@
+package taskenv
+
+import (
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+const shortIDLength = 8
+
+var allocIndexPattern = regexp.MustCompile(`\[(\d+)\]$`)
+
+func allocationBuiltins(alloc *api.Allocation, group *api.TaskGroup, node *api.Node) []definition {
+	index := "0"
+	if match := allocIndexPattern.FindStringSubmatch(alloc.Name); match != nil {
+		index = match[1]
+	}
+	builtins := []definition{
+		{"NOMAD_ALLOC_ID", alloc.ID},
+		{"NOMAD_SHORT_ALLOC_ID", alloc.ID[:min(len(alloc.ID), shortIDLength)]},
+		{"NOMAD_ALLOC_NAME", alloc.Name},
+		{"NOMAD_ALLOC_INDEX", index},
+		{"NOMAD_GROUP_NAME", alloc.TaskGroup},
+		{"NOMAD_NAMESPACE", alloc.Namespace},
+		{"NOMAD_JOB_ID", valueOf(alloc.Job.ID)},
+		{"NOMAD_JOB_NAME", valueOf(alloc.Job.Name)},
+		{"NOMAD_JOB_PARENT_ID", valueOf(alloc.Job.ParentID)},
+	}
+	if node != nil {
+		builtins = append(builtins,
+			definition{"NOMAD_DC", node.Datacenter},
+			definition{"NOMAD_REGION", valueOf(alloc.Job.Region)},
+			definition{"NOMAD_PARENT_CGROUP", node.CgroupParent},
+		)
+	}
+	builtins = slices.DeleteFunc(builtins, func(d definition) bool { return d.text == "" })
+	return slices.Concat(builtins, groupPorts(alloc), upstreams(group))
+}
+
+func nodeVariables(job *api.Job, node *api.Node) map[string]*variable {
+	if node == nil {
+		return nil
+	}
+	variables := map[string]*variable{}
+	add := func(prefix string, values map[string]string) {
+		for key, value := range values {
+			variables[prefix+key] = &variable{name: prefix + key, value: value}
+		}
+	}
+	add("node.", map[string]string{
+		"unique.id":   node.ID,
+		"unique.name": node.Name,
+		"datacenter":  node.Datacenter,
+		"region":      valueOf(job.Region),
+		"class":       node.NodeClass,
+		"pool":        node.NodePool,
+	})
+	add("attr.", node.Attributes)
+	add("meta.", node.Meta)
+	return variables
+}
+
+// taskResources returns each task's limits, and the ports of its own network.
+func taskResources(alloc *api.Allocation) map[string][]definition {
+	if alloc.AllocatedResources == nil {
+		return nil
+	}
+	byTask := make(map[string][]definition, len(alloc.AllocatedResources.Tasks))
+	for task, resources := range alloc.AllocatedResources.Tasks {
+		if resources == nil {
+			continue
+		}
+		limits := []definition{
+			{"NOMAD_CPU_LIMIT", strconv.FormatInt(resources.Cpu.CpuShares, 10)},
+			{"NOMAD_MEMORY_LIMIT", strconv.FormatInt(resources.Memory.MemoryMB, 10)},
+			{"NOMAD_MEMORY_MAX_LIMIT", strconv.FormatInt(resources.Memory.MemoryMaxMB, 10)},
+		}
+		limits = slices.DeleteFunc(limits, func(d definition) bool { return d.text == "0" })
+		byTask[task] = slices.Concat(limits, taskPorts(resources.Networks))
+	}
+	return byTask
+}
+
+func groupMeta(job *api.Job, group *api.TaskGroup) []definition {
+	leftOut := map[string]string{}
+	if job.Dispatched && job.ParameterizedJob != nil {
+		for _, key := range job.ParameterizedJob.MetaOptional {
+			leftOut[key] = ""
+		}
+	}
+	return slices.Concat(metaDefinitions(leftOut), metaDefinitions(job.Meta), metaDefinitions(group.Meta))
+}
+
+// metaDefinitions gives each key in upper case and as written. The written
+// forms come last, so "TIER" beats the upper-case form of "tier".
+func metaDefinitions(meta map[string]string) []definition {
+	var upper, written []definition
+	for _, d := range sortedDefinitions(meta) {
+		upper = append(upper, definition{"NOMAD_META_" + strings.ToUpper(d.name), d.text})
+		written = append(written, definition{"NOMAD_META_" + d.name, d.text})
+	}
+	return append(upper, written...)
+}

@@ -1,0 +1,165 @@
+// Package taskenv builds the variables that Nomad interpolates into service
+// names, and expands ${...} references as Nomad does when it registers a
+// service.
+//
+// An [Env] holds what is known before any task starts. It leaves out template
+// output, task directories and the Nomad agent's own environment.
+package taskenv
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+// MaxBytes limits the size of one expanded environment, and of one expanded
+// string. Values that refer to one another can grow exponentially.
+const MaxBytes = 16 << 20
+
+// ErrTooLarge reports an expansion past [MaxBytes].
+var ErrTooLarge = errors.New("the expanded environment is over the limit of 16 MiB")
+
+// Env is the environment of an allocation or of one of its tasks. It is
+// immutable, shares no memory with its inputs, and is safe for concurrent use.
+type Env struct {
+	shared *allocation
+	// layers go from the lowest precedence to the highest.
+	layers []layer
+}
+
+// allocation holds what the environments of one allocation have in common.
+type allocation struct {
+	node      map[string]*variable
+	builtins  layer
+	meta      []definition
+	resources map[string][]definition
+}
+
+// New returns the environment that the allocation's group services see. A nil
+// node leaves the node's variables undefined.
+func New(alloc *api.Allocation, node *api.Node) (Env, error) {
+	group, err := Group(alloc)
+	if err != nil {
+		return Env{}, err
+	}
+	base := Env{shared: &allocation{
+		node:      nodeVariables(alloc.Job, node),
+		builtins:  literalLayer(allocationBuiltins(alloc, group, node)),
+		meta:      groupMeta(alloc.Job, group),
+		resources: taskResources(alloc),
+	}}
+	base.layers = []layer{base.shared.builtins}
+	return base.withMeta(nil)
+}
+
+// Group returns the task group that the allocation runs.
+func Group(alloc *api.Allocation) (*api.TaskGroup, error) {
+	if alloc == nil || alloc.Job == nil {
+		return nil, errors.New("the allocation holds no job")
+	}
+	for _, group := range alloc.Job.TaskGroups {
+		if group != nil && valueOf(group.Name) == alloc.TaskGroup {
+			return group, nil
+		}
+	}
+	return nil, fmt.Errorf("the allocation's job has no group %q", alloc.TaskGroup)
+}
+
+// WithTask returns the environment that the task's services see. It always
+// starts from the allocation, so nothing of another task carries over.
+func (e Env) WithTask(task *api.Task) (Env, error) {
+	if e.shared == nil {
+		return Env{}, errors.New("the environment has no allocation")
+	}
+	builtins := append([]definition{{"NOMAD_TASK_NAME", task.Name}}, e.shared.resources[task.Name]...)
+	e.layers = []layer{e.shared.builtins, literalLayer(builtins)}
+	e, err := e.withMeta(task.Meta)
+	if err != nil {
+		return Env{}, err
+	}
+	return e.withLayer(sortedDefinitions(task.Env))
+}
+
+// withMeta adds job, group and task meta as one layer, because Nomad merges
+// them before it expands their keys and values.
+func (e Env) withMeta(taskMeta map[string]string) (Env, error) {
+	meta := slices.Concat(e.shared.meta, metaDefinitions(taskMeta))
+	room := MaxBytes
+	for i := range meta {
+		name, _ := substitute(meta[i].name, room, e.findAsDefined)
+		if room -= len(name); name == "" || room < 0 {
+			return Env{}, ErrTooLarge
+		}
+		meta[i].name = name
+	}
+	return e.withLayer(meta)
+}
+
+// Expand replaces each ${name} in s, in one pass. Unknown names and anything
+// that only resembles a reference stay as written.
+func (e Env) Expand(s string) (string, error) {
+	expanded, fits := substitute(s, MaxBytes, e.find)
+	if !fits {
+		return "", ErrTooLarge
+	}
+	return expanded, nil
+}
+
+// Variables returns a copy of the environment variables. The node's properties
+// expand, but are not among them.
+func (e Env) Variables() map[string]string {
+	values := map[string]string{}
+	for _, l := range e.layers {
+		for name, v := range l.exported {
+			values[name] = v.value
+		}
+	}
+	return values
+}
+
+// Names returns every name that [Env.Expand] knows, sorted.
+func (e Env) Names() []string {
+	names := slices.Collect(maps.Keys(e.Variables()))
+	if e.shared != nil {
+		names = slices.AppendSeq(names, maps.Keys(e.shared.node))
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// find looks a name up as a service sees it.
+func (e Env) find(name string) *variable {
+	for _, l := range slices.Backward(e.layers) {
+		if v := l.exported[name]; v != nil {
+			return v
+		}
+	}
+	if e.shared == nil {
+		return nil
+	}
+	return e.shared.node[name]
+}
+
+// findAsDefined looks a name up as a meta or env value sees it. Nomad expands
+// those before it turns the dashes in variable names into underscores.
+func (e Env) findAsDefined(name string) *variable {
+	if v := e.shared.node[name]; v != nil {
+		return v
+	}
+	for _, l := range slices.Backward(e.layers) {
+		if v := l.defined[name]; v != nil {
+			return v
+		}
+	}
+	return nil
+}
+
+func valueOf(s *string) string {
+	if s == nil {
+		return ""
+	}
+	return *s
+}

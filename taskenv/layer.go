@@ -1,0 +1,127 @@
+package taskenv
+
+import (
+	"maps"
+	"slices"
+	"strings"
+)
+
+// definition is a variable as written. In a list, later ones win.
+type definition struct{ name, text string }
+
+type variable struct {
+	name, value string
+	uses        []*variable
+	// unordered marks a value that refers to another of its own layer.
+	unordered bool
+}
+
+// layer is one level of precedence.
+type layer struct {
+	defined  map[string]*variable
+	exported map[string]*variable
+	bytes    int
+}
+
+func sortedDefinitions(values map[string]string) []definition {
+	definitions := make([]definition, 0, len(values))
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		definitions = append(definitions, definition{name, values[name]})
+	}
+	return definitions
+}
+
+func newLayer(size int) layer {
+	return layer{defined: make(map[string]*variable, size), exported: make(map[string]*variable, size)}
+}
+
+// literalLayer holds values that Nomad never expands.
+func literalLayer(definitions []definition) layer {
+	l := newLayer(len(definitions))
+	for _, d := range definitions {
+		v := &variable{name: exportedName(d.name), value: d.text}
+		l.defined[d.name], l.exported[v.name] = v, v
+		l.bytes += len(v.name) + len(v.value)
+	}
+	return l
+}
+
+// withLayer expands definitions and puts them on top of e.
+func (e Env) withLayer(definitions []definition) (Env, error) {
+	r := resolver{below: e, layer: newLayer(len(definitions)), pending: make(map[string]string, len(definitions)), room: MaxBytes}
+	for _, l := range e.layers {
+		r.room -= l.bytes
+	}
+	for _, d := range definitions {
+		r.pending[d.name] = d.text
+	}
+	for _, d := range definitions {
+		v := r.resolve(d.name)
+		if r.layer.bytes > r.room {
+			return Env{}, ErrTooLarge
+		}
+		r.layer.exported[v.name] = v
+	}
+	e.layers = append(slices.Clip(e.layers), r.layer)
+	return e, nil
+}
+
+// resolver expands the values of one layer in the order of their references.
+type resolver struct {
+	below   Env
+	layer   layer
+	pending map[string]string
+	room    int
+}
+
+// resolve returns the layer's variable, or nil if it has none by that name. A
+// variable that is being resolved counts as absent, which ends cycles.
+func (r *resolver) resolve(name string) *variable {
+	text, pending := r.pending[name]
+	if !pending {
+		return r.layer.defined[name]
+	}
+	delete(r.pending, name)
+
+	v := &variable{name: exportedName(name)}
+	used := map[string]*variable{}
+	for _, reference := range References(text) {
+		target := r.resolve(reference)
+		if target != nil {
+			v.unordered = true
+		} else if target = r.below.findAsDefined(reference); target == nil {
+			continue
+		}
+		used[reference] = target
+		v.uses = append(v.uses, target)
+	}
+	value, fits := substitute(text, r.room-r.layer.bytes, func(name string) *variable { return used[name] })
+	v.value = value
+	r.layer.bytes += len(v.name) + len(value)
+	if !fits {
+		r.layer.bytes = MaxBytes + 1
+	}
+	r.layer.defined[name] = v
+	return v
+}
+
+// Nomad makes only these families of names safe for a shell.
+var shellSafePrefixes = []string{"NOMAD_META_", "NOMAD_PORT_", "NOMAD_IP_", "NOMAD_ADDR_", "NOMAD_HOST_PORT_"}
+
+func exportedName(name string) string {
+	if slices.ContainsFunc(shellSafePrefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) {
+		return shellSafe(name)
+	}
+	return name
+}
+
+// shellSafe works on bytes, as Nomad does: a two-byte letter gives two underscores.
+func shellSafe(name string) string {
+	safe := []byte(name)
+	for i, c := range safe {
+		if c != '.' && (c < '0' || c > '9') && (c < 'a' || c > 'z') && (c < 'A' || c > 'Z') {
+			safe[i] = '_'
+		}
+	}
+	return string(safe)
+}

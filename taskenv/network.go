@@ -1,0 +1,78 @@
+package taskenv
+
+import (
+	"net"
+	"slices"
+	"strconv"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+func groupPorts(alloc *api.Allocation) []definition {
+	if alloc.AllocatedResources == nil {
+		return nil
+	}
+	var definitions []definition
+	for _, port := range alloc.AllocatedResources.Shared.Ports {
+		host := strconv.Itoa(port.Value)
+		inside := host
+		if port.To > 0 {
+			inside = strconv.Itoa(port.To)
+		}
+		definitions = append(definitions, portDefinitions(port.Label, port.HostIP, host, inside)...)
+		definitions = append(definitions,
+			definition{"NOMAD_HOST_IP_" + port.Label, port.HostIP},
+			definition{"NOMAD_HOST_ADDR_" + port.Label, net.JoinHostPort(port.HostIP, host)},
+			definition{"NOMAD_ALLOC_PORT_" + port.Label, inside},
+		)
+	}
+	return definitions
+}
+
+// taskPorts covers the deprecated network block in a task's resources.
+func taskPorts(networks []*api.NetworkResource) []definition {
+	var definitions []definition
+	for _, network := range networks {
+		if network == nil {
+			continue
+		}
+		for _, port := range slices.Concat(network.ReservedPorts, network.DynamicPorts) {
+			host := strconv.Itoa(port.Value)
+			definitions = append(definitions, portDefinitions(port.Label, network.IP, host, host)...)
+		}
+	}
+	return definitions
+}
+
+func portDefinitions(label, ip, host, inside string) []definition {
+	return []definition{
+		{"NOMAD_IP_" + label, ip},
+		{"NOMAD_ADDR_" + label, net.JoinHostPort(ip, host)},
+		{"NOMAD_HOST_PORT_" + label, host},
+		{"NOMAD_PORT_" + label, inside},
+	}
+}
+
+func upstreams(group *api.TaskGroup) []definition {
+	const sidecarIP = "127.0.0.1"
+	var definitions []definition
+	for _, service := range group.Services {
+		if service == nil || service.Connect == nil || service.Connect.SidecarService == nil || service.Connect.SidecarService.Proxy == nil {
+			continue
+		}
+		for _, upstream := range service.Connect.SidecarService.Proxy.Upstreams {
+			if upstream == nil {
+				continue
+			}
+			port := strconv.Itoa(upstream.LocalBindPort)
+			for _, name := range []string{upstream.DestinationName, shellSafe(upstream.DestinationName)} {
+				definitions = append(definitions,
+					definition{"NOMAD_UPSTREAM_IP_" + name, sidecarIP},
+					definition{"NOMAD_UPSTREAM_PORT_" + name, port},
+					definition{"NOMAD_UPSTREAM_ADDR_" + name, net.JoinHostPort(sidecarIP, port)},
+				)
+			}
+		}
+	}
+	return definitions
+}
