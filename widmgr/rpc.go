@@ -1,0 +1,102 @@
+package widmgr
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+
+	"github.com/hashicorp/go-msgpack/v2/codec"
+	msgpackrpc "github.com/hashicorp/net-rpc-msgpackrpc/v2"
+)
+
+// The first byte on a connection selects the protocol.
+const (
+	protocolRPC = 0x01
+	protocolTLS = 0x04
+)
+
+// RPCSigner asks a Nomad server to sign, over the RPC that Nomad's clients use.
+// That RPC is internal to Nomad and may change between releases.
+type RPCSigner struct {
+	// Address is the server's RPC address, as host:port.
+	Address string
+	// Region is the allocation's region.
+	Region string
+	// Credential returns the node's secret. It is called for each batch.
+	Credential func() (string, error)
+	// TLS holds the CA and the node's client certificate; nil means no TLS. The
+	// server name defaults to server.<region>.nomad.
+	TLS *tls.Config
+}
+
+type signArgs struct {
+	Identities    []wireRequest
+	Region        string
+	AuthToken     string
+	AllowStale    bool
+	MinQueryIndex uint64
+}
+
+type signReply struct {
+	SignedIdentities []wireAnswer
+	Rejections       []wireAnswer
+}
+
+// Sign implements [Signer], with one connection for each call.
+func (s *RPCSigner) Sign(ctx context.Context, req Request) ([]Identity, error) {
+	credential, err := s.Credential()
+	if err != nil {
+		return nil, fmt.Errorf("%w: reading the node's secret: %w", ErrRefused, err)
+	}
+	var reply signReply
+	err = s.call(ctx, &signArgs{
+		Identities:    wireRequests(req),
+		Region:        s.Region,
+		AuthToken:     credential,
+		AllowStale:    true,
+		MinQueryIndex: req.MinIndex,
+	}, &reply)
+
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	switch {
+	case err == nil:
+		return fromWire(reply.SignedIdentities, reply.Rejections)
+	case ctx.Err() != nil:
+		err = context.Cause(ctx)
+	case untrusted:
+		return nil, fmt.Errorf("%w: Nomad's RPC port %s: %w", ErrRefused, s.Address, err)
+	case errors.Is(err, io.EOF):
+		err = errors.New("the server hung up; check that this is its RPC port, and that both sides agree on TLS")
+	}
+	return nil, signingError(fmt.Errorf("%s: %w", s.Address, err))
+}
+
+func (s *RPCSigner) call(ctx context.Context, args *signArgs, reply *signReply) error {
+	socket, err := new(net.Dialer).DialContext(ctx, "tcp", s.Address)
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+
+	conn := socket
+	if s.TLS != nil {
+		if _, err := socket.Write([]byte{protocolTLS}); err != nil {
+			return err
+		}
+		config := s.TLS.Clone()
+		config.ServerName = cmp.Or(config.ServerName, "server."+s.Region+".nomad")
+		conn = tls.Client(socket, config)
+	}
+	if _, err := conn.Write([]byte{protocolRPC}); err != nil {
+		return err
+	}
+	handle := &codec.MsgpackHandle{}
+	handle.RawToString = true
+	handle.TimeNotBuiltin = true
+	return msgpackrpc.CallWithCodec(msgpackrpc.NewCodecFromHandle(true, true, conn, handle), "Alloc.SignIdentities", args, reply)
+}
