@@ -1,0 +1,102 @@
+package consultoken
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+)
+
+// login exchanges a JWT for a token, in a slot that the caller has reserved.
+func (c *Client) login(ctx context.Context, spec Spec, jwt Secret) (Token, error) {
+	spec = spec.stamped(jwt)
+	sent := time.Now()
+	var created *api.ACLToken
+	failure := c.send(ctx, jwt, func(ctx context.Context, client *api.Client) (err error) {
+		params := &api.ACLLoginParams{AuthMethod: spec.AuthMethod, BearerToken: jwt.Reveal(), Meta: spec.Stamp.meta()}
+		created, _, err = client.ACL().Login(params, (&api.WriteOptions{Partition: spec.Partition}).WithContext(ctx))
+		return err
+	})
+	if failure != nil {
+		failure.cause = failure.cause.atLogin()
+		return Token{}, failure
+	}
+	// A later logout with an empty secret would end the agent's own token.
+	if created.SecretID == "" || created.AccessorID == "" {
+		return Token{}, &consulError{CauseRejected, errors.New("the reply holds no token")}
+	}
+	token := Token{
+		Spec:        spec,
+		AccessorID:  created.AccessorID,
+		Secret:      NewSecret(created.SecretID),
+		Namespace:   created.Namespace,
+		Partition:   cmp.Or(created.Partition, spec.Partition),
+		createIndex: created.CreateIndex,
+	}
+	if created.ExpirationTime != nil {
+		// Both of Consul's times are on its clock; only their distance is ours to use.
+		token.Expires = sent.Add(created.ExpirationTime.Sub(created.CreateTime))
+		token.renewAt = renewAt(sent, token.Expires, rand.Float64())
+	}
+	return token, nil
+}
+
+// renewAt is from 50% to 60% through a token's life, as jitter goes from 0 to 1.
+func renewAt(issued, expires time.Time, jitter float64) time.Time {
+	return issued.Add(time.Duration(float64(expires.Sub(issued)) * (0.5 + 0.1*jitter)))
+}
+
+func (c *Client) readSelf(ctx context.Context, token Token, consistent bool) error {
+	return c.do(ctx, token.Secret, func(ctx context.Context, client *api.Client) error {
+		options := &api.QueryOptions{
+			Token:             token.Secret.Reveal(),
+			Namespace:         token.Namespace,
+			Partition:         token.Partition,
+			AllowStale:        !consistent,
+			RequireConsistent: consistent,
+		}
+		_, _, err := client.ACL().TokenReadSelf(options.WithContext(ctx))
+		return err
+	})
+}
+
+// awaitReadable waits until a stale read finds a new token, since that is how
+// agents will resolve it.
+func (c *Client) awaitReadable(ctx context.Context, token Token) error {
+	return retry(ctx, func() error {
+		err := c.readSelf(ctx, token, false)
+		if known, ok := errors.AsType[*consulError](err); ok && known.cause == CauseTokenNotFound {
+			known.cause = CauseNotReplicated
+		}
+		return err
+	})
+}
+
+// gone reports whether the token no longer exists. A stale read spares the
+// leader while all is well, but only a consistent one can say "gone".
+func (c *Client) gone(ctx context.Context, token Token) (bool, error) {
+	err := c.readSelf(ctx, token, false)
+	if Classify(err) == CauseTokenNotFound {
+		err = c.readSelf(ctx, token, true)
+	}
+	if Classify(err) == CauseTokenNotFound {
+		return true, nil
+	}
+	return false, err
+}
+
+// logout returns nil once Consul says that the token is gone.
+func (c *Client) logout(ctx context.Context, token Token) error {
+	err := c.do(ctx, token.Secret, func(ctx context.Context, client *api.Client) error {
+		options := &api.WriteOptions{Token: token.Secret.Reveal(), Namespace: token.Namespace, Partition: token.Partition}
+		_, err := client.ACL().Logout(options.WithContext(ctx))
+		return err
+	})
+	if Classify(err) == CauseTokenNotFound {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,198 @@
+package consultoken
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"strconv"
+	"time"
+
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+)
+
+// The ways in which a ledger is refused. None of them changes the file.
+var (
+	ErrLedgerLocked  = errors.New("another process has it open; stop that one, or use another file")
+	ErrLedgerCorrupt = errors.New("it is damaged; restore it, or move it away and let `consulhook reap` remove its tokens once their allocations end")
+	ErrLedgerNewer   = errors.New("a newer release wrote it; use that release")
+)
+
+const ledgerLockWait = 500 * time.Millisecond
+
+// openLedger opens or creates the ledger, and returns what it holds.
+func openLedger(path string) (*ledger, accounts, error) {
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		if err := createLedger(path); err != nil {
+			return nil, nil, err
+		}
+	}
+	// Opening for writing may write, so the file is judged read-only first.
+	restored, version, err := readLedger(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	db, err := openBolt(path, false)
+	if err != nil {
+		return nil, nil, err
+	}
+	err = db.View(func(tx *bbolt.Tx) error {
+		if tx.ID() != version {
+			return ErrLedgerLocked
+		}
+		return os.Chmod(path, 0o600)
+	})
+	if err != nil {
+		return nil, nil, errors.Join(err, db.Close())
+	}
+	return &ledger{db: db}, restored, nil
+}
+
+func openBolt(path string, readOnly bool) (*bbolt.DB, error) {
+	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: ledgerLockWait, ReadOnly: readOnly})
+	_, cannotOpen := errors.AsType[*fs.PathError](err)
+	switch {
+	case err == nil || cannotOpen:
+		return db, err
+	case errors.Is(err, bolterrors.ErrTimeout):
+		return nil, ErrLedgerLocked
+	}
+	return nil, corrupt(err)
+}
+
+func corrupt(reason error) error { return fmt.Errorf("%w: %w", reason, ErrLedgerCorrupt) }
+
+// createLedger builds the file under another name, so that a crash never leaves
+// half of one, and an empty file always means that something was lost.
+func createLedger(path string) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	draft, err := os.CreateTemp(dir, ".ledger-*")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	if err := draft.Close(); err != nil {
+		return err
+	}
+	db, err := bbolt.Open(draft.Name(), 0o600, nil)
+	if err != nil {
+		return err
+	}
+	err = db.Update(func(tx *bbolt.Tx) error {
+		for _, name := range []string{metaBucket, tokenBucket, allocBucket} {
+			if _, err := tx.CreateBucket([]byte(name)); err != nil {
+				return err
+			}
+		}
+		return tx.Bucket([]byte(metaBucket)).Put([]byte(formatKey), []byte(strconv.Itoa(ledgerFormat)))
+	})
+	if err := errors.Join(err, db.Close()); err != nil {
+		return err
+	}
+	// Unlike a rename, a link cannot replace a ledger that another process just made.
+	if err := os.Link(draft.Name(), path); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	_ = folder.Sync() // Windows cannot sync a folder.
+	return folder.Close()
+}
+
+// readLedger also returns the ID of the last transaction that it saw.
+func readLedger(path string) (restored accounts, version int, err error) {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return nil, 0, err
+	case !info.Mode().IsRegular():
+		return nil, 0, errors.New("it is not a file")
+	case info.Size() == 0:
+		return nil, 0, corrupt(errors.New("the file is empty"))
+	}
+	// bbolt panics on a damaged page, and faults on one that was cut off.
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if recover() != nil {
+			err = corrupt(errors.New("a page cannot be read"))
+		}
+	}()
+	db, err := openBolt(path, true)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer db.Close()
+	err = db.View(func(tx *bbolt.Tx) error {
+		if tx.Size() > info.Size() {
+			return corrupt(errors.New("the file is cut off"))
+		}
+		if err := checkFormat(tx); err != nil {
+			return err
+		}
+		version = tx.ID()
+		if restored, err = readAccounts(tx); err != nil {
+			return corrupt(err)
+		}
+		return checkPages(tx)
+	})
+	return restored, version, err
+}
+
+func checkFormat(tx *bbolt.Tx) error {
+	format := 0
+	if meta := tx.Bucket([]byte(metaBucket)); meta != nil {
+		format, _ = strconv.Atoi(string(meta.Get([]byte(formatKey))))
+	}
+	switch {
+	case format > ledgerFormat:
+		return fmt.Errorf("its format is %d, and this release reads up to %d: %w", format, ledgerFormat, ErrLedgerNewer)
+	case format < 1 || tx.Bucket([]byte(tokenBucket)) == nil || tx.Bucket([]byte(allocBucket)) == nil:
+		return corrupt(errors.New("the file is not a ledger"))
+	}
+	return nil
+}
+
+func checkPages(tx *bbolt.Tx) (err error) {
+	for range tx.Check() {
+		err = corrupt(errors.New("its pages do not agree"))
+	}
+	return err
+}
+
+func readAccounts(tx *bbolt.Tx) (accounts, error) {
+	restored := accounts{}
+	err := tx.Bucket([]byte(tokenBucket)).ForEach(func(key, value []byte) error {
+		record, err := decodeRecord[tokenRecord](key, value)
+		switch {
+		case err != nil:
+			return err
+		case record.SecretID == "":
+			return errors.New("a token has no secret")
+		case record.Owed:
+			restored.open(record.AllocID).owed[record.AccessorID] = record.token()
+		default:
+			restored.open(record.AllocID).held[record.AccessorID] = record.token()
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return restored, tx.Bucket([]byte(allocBucket)).ForEach(func(key, value []byte) error {
+		record, err := decodeRecord[allocRecord](key, value)
+		a := restored.open(string(key))
+		a.started = record.Started
+		for _, place := range record.Sweep {
+			a.sweep = append(a.sweep, Place(place))
+		}
+		return err
+	})
+}

@@ -1,0 +1,108 @@
+// Package consultoken owns Consul ACL tokens from login to logout.
+//
+// One [Manager] for each node holds the ledger, the connections and the logouts
+// that are still owed. One [Keeper] for each allocation turns a list of wanted
+// tokens into published ones, and replaces those that expire or vanish.
+package consultoken
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+)
+
+// DefaultCluster names the only Consul cluster that Community Nomad has.
+const DefaultCluster = "default"
+
+// Key identifies a token among those of one allocation. It is comparable, and
+// safe to log.
+type Key struct {
+	Cluster string
+	// Service is true for a service's token, and false for a task's.
+	Service bool
+	// Task is empty for a group service.
+	Task string
+	// Identity is the name of the workload identity.
+	Identity string
+	// Workload is the service's or task's name as written, and Name is that interpolated.
+	Workload string
+	Name     string
+}
+
+// String names the workload as an operator knows it.
+func (k Key) String() string {
+	switch {
+	case !k.Service:
+		return fmt.Sprintf("task %q", k.Name)
+	case k.Task == "":
+		return fmt.Sprintf("service %q", k.Name)
+	}
+	return fmt.Sprintf("service %q of task %q", k.Name, k.Task)
+}
+
+// Spec describes a wanted token.
+type Spec struct {
+	Key
+	AuthMethod string
+	// Partition is the admin partition for login, read and logout.
+	Partition string
+	// Namespace is the Consul namespace that the job asks for. The login itself
+	// goes to the client's namespace, where the auth method is.
+	Namespace string
+	// Node is the name of the Consul agent's node, where known.
+	Node string
+	// Instance is the ID under which the service is registered. It is empty for a task.
+	Instance string
+	Stamp    Stamp
+}
+
+// Token is a Consul ACL token that a login gave.
+type Token struct {
+	Spec       Spec
+	AccessorID string
+	Secret     Secret
+	// Namespace and Partition are where Consul put the token.
+	Namespace string
+	Partition string
+	// Expires is on this machine's clock, and zero for a token without a TTL.
+	Expires time.Time
+
+	createIndex uint64
+	renewAt     time.Time
+}
+
+// Place is where service instances are registered.
+type Place struct {
+	Cluster   string
+	Partition string
+	Namespace string
+	// Node is the name of the Consul agent's node, where known.
+	Node string
+}
+
+func (t Token) place() Place {
+	return Place{
+		Cluster:   t.Spec.Cluster,
+		Partition: t.Spec.Partition,
+		Namespace: cmp.Or(t.Spec.Namespace, t.Namespace),
+		Node:      t.Spec.Node,
+	}
+}
+
+// JWTSource supplies the JWTs that are exchanged for tokens. Its methods are
+// called concurrently.
+type JWTSource interface {
+	// JWT returns the workload's JWT. An error is retried unless it is [Permanent].
+	JWT(ctx context.Context, key Key) (Secret, error)
+	// Expired says that Consul found the JWT expired, so the next should be newer.
+	Expired(key Key, jwt Secret)
+}
+
+// Services knows the service instances that depend on an allocation's tokens.
+type Services interface {
+	// Registered returns the IDs of the allocation's instances in one place.
+	Registered(ctx context.Context, client *Client, allocID string, place Place) ([]string, error)
+	// Remove takes those instances away. An error makes the [Manager] try again.
+	Remove(ctx context.Context, client *Client, allocID string, place Place) error
+}
