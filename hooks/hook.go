@@ -1,0 +1,228 @@
+package hooks
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/taskenv"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+// teardownWait is how long Postrun and Destroy wait before they leave the rest
+// to the node.
+const teardownWait = 3 * time.Second
+
+// ErrStopped is returned by a first Prerun that a stop cut short, or that came after one.
+var ErrStopped = errors.New("the allocation is stopping")
+
+// HookConfig describes the allocation that a [Hook] serves. All fields are required.
+type HookConfig struct {
+	// The hook reads Alloc and Node later on, so they must not be changed.
+	Alloc  *api.Allocation
+	Node   *api.Node
+	Signer widmgr.Signer
+	// Publish is handed all of the allocation's tokens whenever they change. It is
+	// never called concurrently, and must not call the hook.
+	Publish func([]consultoken.Token) error
+}
+
+// Hook owns the Consul tokens of one allocation. Its methods may be called
+// concurrently.
+type Hook struct {
+	node    *Node
+	allocID string
+	config  HookConfig
+	log     hclog.Logger
+
+	// stopping ends at PreKill, and with it any wait in Prerun or Update.
+	stopping context.Context
+	stop     context.CancelCauseFunc
+	// turn admits one of Prerun and Update at a time, and guards running.
+	turn    sync.Mutex
+	running bool
+
+	mu         sync.Mutex
+	alloc      *api.Allocation
+	identities *widmgr.Manager
+	keeper     *consultoken.Keeper
+	closed     bool
+}
+
+// NewHook returns the hook for an allocation. It does no I/O.
+func (n *Node) NewHook(config HookConfig) (*Hook, error) {
+	if config.Alloc == nil || config.Alloc.ID == "" || config.Node == nil || config.Signer == nil || config.Publish == nil {
+		return nil, errors.New("a Consul hook needs an allocation with an ID, a node, a signer and a publish function")
+	}
+	h := &Hook{node: n, allocID: config.Alloc.ID, config: config, alloc: config.Alloc, log: n.log.With("alloc_id", config.Alloc.ID)}
+	h.identities = widmgr.NewManager(config.Alloc, config.Signer, h.log)
+	h.stopping, h.stop = context.WithCancelCause(context.Background())
+	return h, nil
+}
+
+// Prerun gets and publishes the allocation's tokens. The first time, it is all
+// or nothing. After a restart, when an error would kill running tasks, it goes
+// on with the tokens in the ledger whatever Consul does.
+func (h *Hook) Prerun() error {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	restored := h.node.tokens.Started(h.allocID)
+	if restored && h.running {
+		return nil
+	}
+	if !restored && h.stopping.Err() != nil {
+		return ErrStopped
+	}
+	want, err := h.wanted()
+	if err != nil && !restored {
+		return err
+	}
+	if err != nil {
+		h.log.Error("going on with the tokens in the ledger", "error", err)
+		for _, token := range h.node.tokens.Held(h.allocID) {
+			want = append(want, token.Spec)
+		}
+	}
+	err = h.reconcile(want)
+	h.running = err == nil
+	return err
+}
+
+// Update follows an in-place update. New names get tokens, the others keep
+// theirs, and a dropped service's token goes once the service has. An error
+// takes no token away.
+func (h *Hook) Update(alloc *api.Allocation) error {
+	if alloc == nil || alloc.ID != h.allocID {
+		return errors.New("the update is not for this hook's allocation")
+	}
+	h.mu.Lock()
+	if alloc.AllocModifyIndex >= h.alloc.AllocModifyIndex {
+		h.alloc = alloc
+	}
+	h.mu.Unlock()
+
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	if !h.running || h.stopping.Err() != nil {
+		return nil
+	}
+	want, err := h.wanted()
+	if err != nil {
+		return err
+	}
+	return h.reconcile(want)
+}
+
+// PreKill ends a Prerun or Update that is waiting for Consul. Published tokens
+// stay, and are still replaced, for the tasks that drain or run after the stop.
+func (h *Hook) PreKill() { h.stop(ErrStopped) }
+
+// Postrun removes the allocation's services, and then logs its tokens out. What
+// Consul does not take within 3 s is left to the [Node], and is no error.
+func (h *Hook) Postrun() error {
+	h.Shutdown()
+	return h.tearDown(func(ctx context.Context) error { return h.node.tokens.End(ctx, h.allocID, h.places()...) })
+}
+
+// Destroy does what [Hook.Postrun] does. Either may come first, twice, or with no Prerun.
+func (h *Hook) Destroy() error { return h.Postrun() }
+
+// Revoke logs the tokens out and leaves the services alone. It is for a caller
+// that gives up an allocation which still runs.
+func (h *Hook) Revoke() error {
+	h.Shutdown()
+	return h.tearDown(func(ctx context.Context) error { return h.node.tokens.Revoke(ctx, h.allocID) })
+}
+
+// Shutdown stops the hook's work and keeps its tokens, for the next start.
+func (h *Hook) Shutdown() {
+	h.PreKill()
+	h.mu.Lock()
+	h.closed = true
+	keeper := h.keeper
+	h.mu.Unlock()
+	if keeper != nil {
+		keeper.Close()
+	}
+	h.identities.Close()
+}
+
+// tearDown hides a debt from Nomad, which skips the remaining hooks after an error.
+func (h *Hook) tearDown(giveUp func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), teardownWait)
+	defer cancel()
+	err := giveUp(ctx)
+	if errors.Is(err, consultoken.ErrOwed) {
+		h.log.Warn("clean-up goes on in the background", "error", err)
+		return nil
+	}
+	return err
+}
+
+func (h *Hook) current() *api.Allocation {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.alloc
+}
+
+func (h *Hook) wanted() ([]consultoken.Spec, error) {
+	alloc := h.current()
+	plan, err := Wanted(alloc, h.config.Node)
+	if err != nil {
+		return nil, err
+	}
+	for _, warning := range plan.Warnings {
+		h.log.Warn(warning)
+	}
+	want := make([]consultoken.Spec, len(plan.Logins))
+	for i, login := range plan.Logins {
+		want[i] = h.node.spec(login, alloc, h.config.Node)
+	}
+	return want, nil
+}
+
+func (h *Hook) reconcile(want []consultoken.Spec) error {
+	keeper, err := h.keep()
+	if err != nil {
+		return err
+	}
+	handles := make([]widmgr.Handle, len(want))
+	for i, spec := range want {
+		handles[i] = handleOf(spec.Key)
+	}
+	h.identities.Track(handles)
+	return keeper.Reconcile(h.stopping, want)
+}
+
+func (h *Hook) keep() (keeper *consultoken.Keeper, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed {
+		return nil, ErrStopped
+	}
+	if h.keeper == nil {
+		h.keeper, err = h.node.tokens.Keep(h.allocID, signedIdentities{h.identities}, h.config.Publish)
+	}
+	return h.keeper, err
+}
+
+// places returns where the job registers services, with or without a token.
+func (h *Hook) places() []consultoken.Place {
+	group, err := taskenv.Group(h.current())
+	if err != nil {
+		return nil // The ledger still knows the places of the tokens.
+	}
+	var places []consultoken.Place
+	for _, s := range scopesOf(group) {
+		for _, service := range s.consulServices() {
+			places = append(places, placeOf(h.config.Node, cmp.Or(service.Cluster, s.cluster()), s.namespace()))
+		}
+	}
+	return places
+}

@@ -1,0 +1,147 @@
+package hooks
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/taskenv"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+// MaxIdentities limits the Consul identities of one allocation.
+const MaxIdentities = 4096
+
+// ErrTooManyIdentities reports an allocation past [MaxIdentities].
+var ErrTooManyIdentities = fmt.Errorf("the allocation has more Consul identities than the limit of %d", MaxIdentities)
+
+// Login is one exchange of a workload identity for a Consul token.
+type Login struct {
+	widmgr.Handle
+	// Task is empty for a group service.
+	Task    string
+	Cluster string
+	// Namespace is the Consul namespace that the job asks for, if any.
+	Namespace string
+	// Instance is the ID under which Nomad registers the service. It is empty for a task.
+	Instance string
+	// Variables are those that the name depends on, directly or through others.
+	Variables []string
+}
+
+// Key returns the key of the login's token.
+func (l Login) Key() consultoken.Key {
+	return consultoken.Key{
+		Cluster:  l.Cluster,
+		Service:  l.Kind == widmgr.KindService,
+		Task:     l.Task,
+		Identity: l.Identity,
+		Workload: l.Workload,
+		Name:     l.Name,
+	}
+}
+
+// Plan is what an allocation wants from Consul.
+type Plan struct {
+	// Logins are in the job's order.
+	Logins []Login
+	// Warnings describe what Nomad runs, though it is unsound.
+	Warnings []string
+}
+
+// Wanted returns the logins that an allocation wants on a node. It does no I/O.
+// If any name cannot work, it refuses the whole plan with a [NameError].
+func Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
+	group, err := taskenv.Group(alloc)
+	if err != nil {
+		return Plan{}, err
+	}
+	scopes := scopesOf(group)
+	count := 0
+	for _, s := range scopes {
+		if count += len(s.services()); s.taskIdentity() != "" {
+			count++
+		}
+	}
+	if count > MaxIdentities {
+		return Plan{}, fmt.Errorf("%w: it has %d", ErrTooManyIdentities, count)
+	}
+	if count == 0 {
+		return Plan{}, nil
+	}
+	env, err := taskenv.New(alloc, node)
+	if err != nil {
+		return Plan{}, err
+	}
+	p := planner{allocID: alloc.ID, env: env}
+	p.Logins = make([]Login, 0, count)
+	for _, s := range scopes {
+		if err := p.add(s); err != nil {
+			return Plan{}, fmt.Errorf("%s: %w", s, err)
+		}
+	}
+	if err := p.refusal(); err != nil {
+		return Plan{}, err
+	}
+	p.Warnings = append(p.Warnings, collisions(p.Logins)...)
+	return p.Plan, nil
+}
+
+type planner struct {
+	Plan
+	refusals
+	allocID string
+	env     taskenv.Env
+}
+
+func (p *planner) add(s scope) error {
+	env, services := p.env, s.services()
+	if s.task != nil && len(services) > 0 {
+		var err error
+		if env, err = p.env.WithTask(s.task); err != nil {
+			return err
+		}
+	}
+	for _, service := range services {
+		if err := p.addService(s, service, env); err != nil {
+			return err
+		}
+	}
+	if identity := s.taskIdentity(); identity != "" {
+		p.Logins = append(p.Logins, Login{
+			Handle:    widmgr.TaskHandle(s.task, identity),
+			Task:      s.task.Name,
+			Cluster:   s.cluster(),
+			Namespace: s.namespace(),
+		})
+	}
+	return nil
+}
+
+func (p *planner) addService(s scope, service *api.Service, env taskenv.Env) error {
+	handle, err := widmgr.ServiceHandle(service, env)
+	if err != nil {
+		return err
+	}
+	port, err := env.Expand(service.PortLabel)
+	if err != nil {
+		return err
+	}
+	login := Login{Handle: handle, Cluster: cmp.Or(service.Cluster, s.cluster()), Namespace: s.namespace()}
+	owner := "group-" + *s.group.Name
+	if s.task != nil {
+		login.Task, owner = s.task.Name, s.task.Name
+	}
+	if !p.accepts(login, s, env) {
+		return nil
+	}
+	trace := env.Trace(service.Name)
+	login.Variables = trace.Variables
+	login.Instance = instancePrefix(p.allocID) + strings.Join([]string{owner, handle.Name, port}, "-")
+	p.Logins = append(p.Logins, login)
+	p.Warnings = append(p.Warnings, nameWarnings(login, trace, s.task)...)
+	return nil
+}

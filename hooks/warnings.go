@@ -1,0 +1,85 @@
+package hooks
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/taskenv"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+func nameWarnings(login Login, trace taskenv.Trace, task *api.Task) []string {
+	var warnings []string
+	warn := func(text string) { warnings = append(warnings, describe(login.Workload, login.Task)+" "+text) }
+	if lower := strings.ToLower(login.Name); lower != login.Name {
+		warn(fmt.Sprintf("resolves to %q, but Consul gives its token to %q, so the token cannot register it; use lower case", login.Name, lower))
+	}
+	if !dnsLabel.MatchString(login.Name) {
+		warn(fmt.Sprintf(`resolves to %q, which DNS cannot look up; use up to 63 letters, digits and "-"`, login.Name))
+	}
+	if len(trace.Unordered) > 0 {
+		warn(fmt.Sprintf("depends on ${%s}, which refers to another value of its own level; Nomad expands those in random order, so it may register another name than %q",
+			trace.Unordered[0], login.Name))
+	}
+	templates := envTemplates(task)
+	for _, variable := range taskenv.References(login.Workload) {
+		if slices.ContainsFunc(templates, func(t *api.Template) bool { return maySet(t, variable) }) {
+			warn(fmt.Sprintf("uses ${%s}, which a template may override once the task starts; the token is for %q only", variable, login.Name))
+			break
+		}
+	}
+	return warnings
+}
+
+func envTemplates(task *api.Task) []*api.Template {
+	if task == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(task.Templates), func(t *api.Template) bool {
+		return t == nil || t.Envvars == nil || !*t.Envvars
+	})
+}
+
+// maySet reports whether a template names the variable, or could compute its
+// name. The second is too unlikely for Nomad's own variables to warn about.
+func maySet(template *api.Template, variable string) bool {
+	text, action := "", "{{"
+	if template.EmbeddedTmpl != nil {
+		text = *template.EmbeddedTmpl
+	}
+	if template.LeftDelim != nil && *template.LeftDelim != "" {
+		action = *template.LeftDelim
+	}
+	if strings.Contains(text, variable+"=") || strings.Contains(text, variable+" =") {
+		return true
+	}
+	own := slices.ContainsFunc([]string{"NOMAD_", "node.", "attr.", "meta."}, func(prefix string) bool { return strings.HasPrefix(variable, prefix) })
+	return !own && (text == "" || strings.Contains(text, action))
+}
+
+// collisions finds the services that Nomad cannot tell apart.
+func collisions(logins []Login) []string {
+	var warnings []string
+	type clusterKey struct{ cluster, key string }
+	byKey, byInstance := make(map[clusterKey]int, len(logins)), make(map[clusterKey]int, len(logins))
+	for i, login := range logins {
+		if login.Kind != widmgr.KindService {
+			continue
+		}
+		pair := func(other int) string {
+			return describe(logins[other].Workload, logins[other].Task) + " and " + describe(login.Workload, login.Task)
+		}
+		identity, instance := clusterKey{login.Cluster, login.Identity}, clusterKey{login.Cluster, login.Instance}
+		if other, taken := byKey[identity]; taken {
+			warnings = append(warnings, fmt.Sprintf("%s share the identity name %q, so Nomad finds only the later one's token; rename a service or a port",
+				pair(other), login.Identity))
+		} else if other, taken := byInstance[instance]; taken {
+			warnings = append(warnings, fmt.Sprintf("%s resolve to the same name and port, so Nomad registers only the later one", pair(other)))
+		}
+		byKey[identity], byInstance[instance] = i, i
+	}
+	return warnings
+}
