@@ -1,0 +1,7 @@
+//go:build !linux
+
+package agentproc
+
+import "syscall"
+
+func detached() *syscall.SysProcAttr { return nil }

@@ -1,0 +1,133 @@
+// Package agentproc runs a Consul or Nomad agent as a child process.
+package agentproc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+)
+
+const (
+	startTimeout = 90 * time.Second
+	pollInterval = 25 * time.Millisecond
+	logTailLines = 15
+)
+
+// ErrPortTaken says that the agent lost a port to another process, so that it
+// is worth starting again on others.
+var ErrPortTaken = errors.New("a port was taken")
+
+// Process is a running agent.
+type Process struct {
+	cmd     *exec.Cmd
+	logPath string
+	exited  chan struct{}
+}
+
+// Start runs cmd with its output appended to logPath, and returns once ready
+// returns nil. On an error, the process has ended.
+func Start(ctx context.Context, cmd *exec.Cmd, logPath string, ready func(context.Context) error) (*Process, error) {
+	log, err := os.OpenFile(logPath, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, detached()
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	p := &Process{cmd: cmd, logPath: logPath, exited: make(chan struct{})}
+	go func() {
+		_ = cmd.Wait() // The log says more than the exit status.
+		close(p.exited)
+	}()
+	if err := p.await(ctx, ready); err != nil {
+		p.Kill()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *Process) await(ctx context.Context, ready func(context.Context) error) error {
+	deadline := time.After(startTimeout)
+	for {
+		probe, cancel := context.WithTimeout(ctx, 10*time.Second)
+		err := ready(probe)
+		cancel()
+		if err == nil {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-deadline:
+			return fmt.Errorf("%s was not ready within %s: %w\n%s", p.cmd.Path, startTimeout, err, p.LogTail())
+		case <-p.exited:
+			if strings.Contains(p.LogTail(), "address already in use") {
+				return ErrPortTaken
+			}
+			return fmt.Errorf("%s ended at once (%s):\n%s", p.cmd.Path, p.cmd.ProcessState, p.LogTail())
+		case <-time.After(pollInterval):
+		}
+	}
+}
+
+// Kill ends the process at once and waits for it. It may be called again.
+func (p *Process) Kill() {
+	_ = p.cmd.Process.Kill() // It fails only if the process has ended.
+	<-p.exited
+}
+
+// LogTail returns the last lines that the agent wrote.
+func (p *Process) LogTail() string {
+	log, _ := os.ReadFile(p.logPath)
+	lines := strings.Split(strings.TrimSpace(string(log)), "\n")
+	return strings.Join(lines[max(0, len(lines)-logTailLines):], "\n")
+}
+
+// OnFreePorts calls start with n loopback ports that were free a moment ago, and
+// again with others if it returns [ErrPortTaken].
+func OnFreePorts(n int, start func(ports []int) error) error {
+	const tries = 5
+	for range tries {
+		ports, err := freePorts(n)
+		if err == nil {
+			err = start(ports)
+		}
+		if !errors.Is(err, ErrPortTaken) {
+			return err
+		}
+	}
+	return fmt.Errorf("%w, %d times", ErrPortTaken, tries)
+}
+
+func freePorts(n int) ([]int, error) {
+	ports := make([]int, n)
+	for i := range ports {
+		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		if err != nil {
+			return nil, fmt.Errorf("finding a free port: %w", err)
+		}
+		// All stay open until the end, so that they differ.
+		defer listener.Close()
+		ports[i] = listener.Addr().(*net.TCPAddr).Port
+	}
+	return ports, nil
+}
+
+// Environ returns this process's environment without the variables that would
+// point an agent at somebody's real cluster.
+func Environ() []string {
+	env := []string{"CHECKPOINT_DISABLE=1"}
+	for _, entry := range os.Environ() {
+		if !strings.HasPrefix(entry, "CONSUL_") && !strings.HasPrefix(entry, "NOMAD_") && !strings.HasPrefix(entry, "VAULT_") {
+			env = append(env, entry)
+		}
+	}
+	return env
+}

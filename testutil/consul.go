@@ -1,0 +1,174 @@
+package testutil
+
+import (
+	"crypto/rand"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/devconsul"
+	"github.com/consulhook/consulhook/internal/workloadauth"
+)
+
+// ConsulOptions changes a Consul from a lone server whose ACLs are bootstrapped
+// and deny by default.
+type ConsulOptions struct {
+	NotBootstrapped bool
+	NoACLs          bool
+	// NodeName defaults to "consul1".
+	NodeName string
+	// Join makes this a client agent of that server.
+	Join *Consul
+	// Config is more configuration, in HCL.
+	Config string
+}
+
+// Consul is a real Consul agent.
+type Consul struct {
+	// Address is the HTTP address, as host:port.
+	Address  string
+	NodeName string
+	DataDir  string
+	// ManagementToken is empty unless the ACLs are bootstrapped.
+	ManagementToken string
+	// Client uses ManagementToken.
+	Client *api.Client
+
+	agent *devconsul.Agent
+}
+
+// StartConsul starts a Consul that ends with the test.
+func StartConsul(t testing.TB, options ConsulOptions) *Consul {
+	t.Helper()
+	settings := devconsul.Options{NodeName: options.NodeName, Config: options.Config}
+	if options.NotBootstrapped {
+		settings.ACLs = devconsul.NotBootstrapped
+	}
+	if options.NoACLs {
+		settings.ACLs = devconsul.Disabled
+	}
+	if options.Join != nil {
+		settings.Server = options.Join.agent
+	}
+	agent, err := devconsul.Start(t.Context(), settings)
+	must.NoError(t, err)
+	t.Cleanup(func() { must.NoError(t, agent.Close()) })
+	c := &Consul{Address: agent.Address, NodeName: agent.NodeName, DataDir: agent.DataDir, ManagementToken: agent.Management.Reveal(), agent: agent}
+	c.Client = c.ClientWith(t, c.ManagementToken)
+	return c
+}
+
+// Config returns client settings for this agent, with the given token.
+func (c *Consul) Config(token string) *api.Config {
+	return c.agent.Config(consultoken.NewSecret(token))
+}
+
+// ClientWith returns a client that uses the given token.
+func (c *Consul) ClientWith(t testing.TB, token string) *api.Client {
+	t.Helper()
+	client, err := api.NewClient(c.Config(token))
+	must.NoError(t, err)
+	return client
+}
+
+// Kill ends the agent as a crash would.
+func (c *Consul) Kill() { c.agent.Kill() }
+
+// Wipe kills the agent and removes its data.
+func (c *Consul) Wipe(t testing.TB) {
+	t.Helper()
+	c.Kill()
+	must.NoError(t, os.RemoveAll(c.DataDir))
+}
+
+// Resume starts a killed agent again, on the same ports.
+func (c *Consul) Resume(t testing.TB) {
+	t.Helper()
+	must.NoError(t, c.agent.Resume(t.Context()))
+}
+
+// NewToken returns the secret of a new token that has the given rules.
+func (c *Consul) NewToken(t testing.TB, rules string) string {
+	t.Helper()
+	secret, err := c.agent.NewToken(t.Context(), "test-"+rand.Text(), rules)
+	must.NoError(t, err)
+	return secret.Reveal()
+}
+
+// NodeToken returns a token with a Nomad client's permissions, which include no acl rule.
+func (c *Consul) NodeToken(t testing.TB) string {
+	t.Helper()
+	return c.NewToken(t, devconsul.NodeRules)
+}
+
+// Trust describes an auth method for workload identities.
+type Trust struct {
+	// Method defaults to "nomad-workloads".
+	Method string
+	// One of PublicKey (PEM) and JWKSURL is required.
+	PublicKey   string
+	JWKSURL     string
+	JWKSCACert  string
+	MaxTokenTTL time.Duration
+	// Namespaces are the Nomad namespaces whose tasks get a role, besides "default".
+	Namespaces []string
+}
+
+// Trust creates an auth method with the usual binding rules and task roles.
+func (c *Consul) Trust(t testing.TB, trust Trust) {
+	t.Helper()
+	config := workloadauth.NomadConfig()
+	config.JWKSURL, config.JWKSCACert = trust.JWKSURL, trust.JWKSCACert
+	if trust.PublicKey != "" {
+		config.JWTValidationPubKeys = []string{trust.PublicKey}
+	}
+	if trust.Method == "" {
+		trust.Method = "nomad-workloads"
+	}
+	method, err := config.Method(trust.Method)
+	must.NoError(t, err)
+	method.MaxTokenTTL = trust.MaxTokenTTL
+	must.NoError(t, c.agent.Trust(t.Context(), method, append([]string{"default"}, trust.Namespaces...)...))
+}
+
+// LoginTokens asks Consul for all tokens that came from a login.
+func (c *Consul) LoginTokens(t testing.TB) []*api.ACLTokenListEntry {
+	t.Helper()
+	tokens, _, err := c.Client.ACL().TokenList(&api.QueryOptions{RequireConsistent: true})
+	must.NoError(t, err)
+	return slices.DeleteFunc(tokens, func(token *api.ACLTokenListEntry) bool { return token.AuthMethod == "" })
+}
+
+// TokensOf asks Consul for the tokens whose stamp names the allocation. Those of
+// stock Nomad name none.
+func (c *Consul) TokensOf(t testing.TB, allocID string) []*api.ACLTokenListEntry {
+	t.Helper()
+	return slices.DeleteFunc(c.LoginTokens(t), func(token *api.ACLTokenListEntry) bool {
+		stamp, ok := consultoken.ParseStamp(token.Description)
+		return !ok || stamp.AllocID != allocID
+	})
+}
+
+// InstancesOf asks the catalog for the IDs of the allocation's instances on this
+// agent's node, sorted.
+func (c *Consul) InstancesOf(t testing.TB, allocID string) []string {
+	t.Helper()
+	node, _, err := c.Client.Catalog().NodeServiceList(c.NodeName, &api.QueryOptions{RequireConsistent: true})
+	must.NoError(t, err)
+	must.NotNil(t, node)
+	must.NotNil(t, node.Node, must.Sprint("the node is gone from the catalog"))
+	var ids []string
+	for _, service := range node.Services {
+		if strings.HasPrefix(service.ID, "_nomad-task-"+allocID+"-") {
+			ids = append(ids, service.ID)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}
