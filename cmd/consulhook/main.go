@@ -1,0 +1,109 @@
+// Command consulhook owns the life of Nomad allocations' Consul ACL tokens.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+const (
+	exitFailed = 1
+	exitUsage  = 2
+)
+
+func main() {
+	root := newRootCommand()
+	root.SetArgs(withLongVarFlags(os.Args[1:]))
+	os.Exit(exitCode(root.ExecuteC()))
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "consulhook",
+		Short: "Consul ACL tokens for Nomad workloads, from login to logout",
+		Long: `consulhook gives every Nomad workload the Consul token for the name it really
+registers, and sees that no token or service instance outlives its allocation.
+
+It reads the standard CONSUL_* and NOMAD_* variables. Results go to stdout and
+logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usage.`,
+		Example: `  consulhook plan shop.nomad.hcl
+  consulhook smoke shop.nomad.hcl`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "least `level` to log: trace, debug, info, warn, error or off")
+	root.AddCommand(
+		newPlanCommand(),
+		newVersionCommand(),
+	)
+	return root
+}
+
+// failure is an error of a command that was called correctly.
+type failure struct{ error }
+
+// usageError is returned by a command that finds its arguments wrong.
+type usageError string
+
+func (e usageError) Error() string { return string(e) }
+
+// exitStatus ends the program with that code, after the command has said why.
+type exitStatus int
+
+func (e exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(e)) }
+
+// action makes a command's RunE. An error from anywhere else is wrong usage.
+func action(run func(cmd *cobra.Command, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		err := run(cmd, args)
+		if _, usage := errors.AsType[usageError](err); err == nil || usage {
+			return err
+		}
+		return failure{err}
+	}
+}
+
+func exitCode(cmd *cobra.Command, err error) int {
+	if err == nil {
+		return 0
+	}
+	failed, ok := errors.AsType[failure](err)
+	if status, quiet := errors.AsType[exitStatus](failed.error); quiet {
+		return int(status)
+	}
+	for line := range strings.Lines(strings.TrimSpace(err.Error())) {
+		cmd.PrintErrln("consulhook:", printable(strings.TrimSpace(line)))
+	}
+	if !ok {
+		cmd.PrintErrf("Run '%s --help' for usage.\n", cmd.CommandPath())
+		return exitUsage
+	}
+	return exitFailed
+}
+
+// interruptible returns a context that ends when the user or a supervisor asks the program to.
+func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
+	return signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+}
+
+// withLongVarFlags accepts -var and -var-file with one dash, as Nomad spells them.
+func withLongVarFlags(args []string) []string {
+	args = slices.Clone(args)
+	for i, arg := range args {
+		if arg == "--" || arg == "exec" && i == 0 {
+			break
+		}
+		if name, _, _ := strings.Cut(arg, "="); name == "-var" || name == "-var-file" {
+			args[i] = "-" + arg
+		}
+	}
+	return args
+}

@@ -1,0 +1,153 @@
+package jobfile
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/internal/agentproc"
+	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/program"
+	"github.com/consulhook/consulhook/internal/textfile"
+)
+
+const (
+	parseTimeout    = time.Minute
+	maxProblemLines = 3
+)
+
+// Variables are the values of an HCL job's variables.
+type Variables struct {
+	// Values are name=value, as -var takes them.
+	Values []string
+	Files  []string
+}
+
+// parseHCL leaves the parsing to Nomad: to its program, or else to the server
+// that NOMAD_ADDR names.
+func parseHCL(ctx context.Context, path, text string, variables Variables) (*api.Job, error) {
+	ctx, cancel := context.WithTimeout(ctx, parseTimeout)
+	defer cancel()
+	nomad, missing := program.Find("nomad")
+	if missing == nil {
+		return parseWithProgram(ctx, nomad, path, text, variables)
+	}
+	if os.Getenv("NOMAD_ADDR") == "" || os.Getenv("NOMAD_BIN") != "" {
+		return nil, fmt.Errorf("HCL needs Nomad to parse it, and %w", missing)
+	}
+	job, err := parseWithServer(ctx, text, variables)
+	if err != nil && clients.NomadStatus(err) != 400 {
+		return nil, fmt.Errorf("the server at NOMAD_ADDR did not parse it (%w), and %w", err, missing)
+	}
+	return job, err
+}
+
+func parseWithProgram(ctx context.Context, nomad, path, text string, variables Variables) (*api.Job, error) {
+	args := []string{"job", "run", "-output", "-no-color"}
+	// Nomad's messages name the copies that it is given.
+	originals := []string{"stdin:", filepath.Base(path) + ":"}
+	if len(variables.Files) > 0 {
+		dir, err := os.MkdirTemp("", "consulhook-vars-")
+		if err != nil {
+			return nil, err
+		}
+		defer os.RemoveAll(dir)
+		for i, file := range variables.Files {
+			clean := filepath.Join(dir, strconv.Itoa(i)+strings.ToLower(filepath.Ext(file)))
+			if err := copyAsText(file, clean); err != nil {
+				return nil, err
+			}
+			args, originals = append(args, "-var-file="+clean), append(originals, clean, file)
+		}
+	}
+	for _, value := range variables.Values {
+		args = append(args, "-var="+value)
+	}
+	var problems bytes.Buffer
+	cmd := exec.CommandContext(ctx, nomad, append(args, "-")...)
+	cmd.Stdin, cmd.Stderr, cmd.Env = strings.NewReader(text), &problems, append(agentproc.Environ(), jobVariablesInEnv()...)
+	output, err := cmd.Output()
+	switch {
+	case ctx.Err() != nil:
+		return nil, fmt.Errorf("waiting for Nomad to parse it: %w", context.Cause(ctx))
+	case err != nil && problems.Len() > 0:
+		return nil, errors.New("not a valid job: " + shorten(strings.NewReplacer(originals...).Replace(problems.String())))
+	case err != nil || !json.Valid(output):
+		return nil, fmt.Errorf("%s did not print a job; set NOMAD_BIN to the nomad program", nomad)
+	}
+	return decodeJob(string(output))
+}
+
+func copyAsText(from, to string) error {
+	text, err := textfile.Read(from)
+	if err != nil {
+		return fmt.Errorf("-var-file %w", err)
+	}
+	return os.WriteFile(to, []byte(text), 0o600)
+}
+
+func jobVariablesInEnv() (env []string) {
+	for _, entry := range os.Environ() {
+		if strings.HasPrefix(entry, "NOMAD_VAR_") {
+			env = append(env, entry)
+		}
+	}
+	return env
+}
+
+// shorten keeps the first few problems, on one line and without Nomad's preamble.
+func shorten(problems string) string {
+	var lines []string
+	for line := range strings.Lines(problems) {
+		if line = strings.TrimSpace(line); line != "" && !strings.HasPrefix(line, "Error getting job struct") {
+			lines = append(lines, line)
+		}
+	}
+	if len(lines) == 0 {
+		lines = []string{strings.TrimSpace(problems)}
+	}
+	return fmt.Sprintf("%.600s", strings.Join(lines[:min(len(lines), maxProblemLines)], " "))
+}
+
+func parseWithServer(ctx context.Context, text string, variables Variables) (*api.Job, error) {
+	var assignments strings.Builder
+	for _, file := range variables.Files {
+		content, err := textfile.Read(file)
+		if err != nil {
+			return nil, fmt.Errorf("-var-file %w", err)
+		}
+		assignments.WriteString(content + "\n")
+	}
+	for _, assignment := range variables.Values {
+		name, value, _ := strings.Cut(assignment, "=")
+		assignments.WriteString(name + " = " + hclValue(value) + "\n")
+	}
+	client, err := clients.Nomad()
+	if err != nil {
+		return nil, err
+	}
+	var job api.Job
+	request := &api.JobsParseRequest{JobHCL: text, Variables: assignments.String()}
+	if _, err := client.Raw().Write("/v1/jobs/parse", request, &job, new(api.WriteOptions).WithContext(ctx)); err != nil {
+		return nil, err
+	}
+	return &job, nil
+}
+
+// hclValue passes a list or an object as it is, and anything else as text.
+func hclValue(value string) string {
+	if strings.HasPrefix(value, "[") || strings.HasPrefix(value, "{") {
+		return value
+	}
+	return strings.NewReplacer("${", "$${", "%{", "%%{").Replace(strconv.Quote(value))
+}
