@@ -15,6 +15,7 @@ demo: tools build
 test: tools build
 	@scripts/install-tools.sh tofu
 	go test -race -parallel 6 -timeout 20m ./...
+	scripts/smoke-examples.sh bin/consulhook
 
 lint:
 	@scripts/install-tools.sh golangci-lint

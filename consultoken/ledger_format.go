@@ -40,6 +40,7 @@ type tokenRecord struct {
 	Name       string      `json:"name"`
 	AuthMethod string      `json:"auth_method"`
 	Instance   string      `json:"instance,omitempty"`
+	Port       string      `json:"port,omitempty"`
 	Place      placeRecord `json:"place"`
 	Stamp      Stamp       `json:"stamp"`
 }
@@ -67,7 +68,7 @@ func recordOf(allocID string, t Token, owed bool) tokenRecord {
 		AccessorID: t.AccessorID, SecretID: t.Secret.Reveal(), Namespace: t.Namespace, Partition: t.Partition,
 		CreateIndex: t.createIndex, RenewAt: t.renewAt, Expires: t.Expires,
 		Service: s.Service, Task: s.Task, Identity: s.Identity, Workload: s.Workload, Name: s.Name,
-		AuthMethod: s.AuthMethod, Instance: s.Instance, Stamp: s.Stamp,
+		AuthMethod: s.AuthMethod, Instance: s.Instance, Port: s.Port, Stamp: s.Stamp,
 		Place: placeRecord{Cluster: s.Cluster, Partition: s.Partition, Namespace: s.Namespace, Node: s.Node},
 	}
 }
@@ -78,7 +79,7 @@ func (r tokenRecord) token() Token {
 		createIndex: r.CreateIndex, renewAt: r.RenewAt, Expires: r.Expires,
 		Spec: Spec{
 			Key:        Key{Cluster: r.Place.Cluster, Service: r.Service, Task: r.Task, Identity: r.Identity, Workload: r.Workload, Name: r.Name},
-			AuthMethod: r.AuthMethod, Instance: r.Instance, Stamp: r.Stamp,
+			AuthMethod: r.AuthMethod, Instance: r.Instance, Port: r.Port, Stamp: r.Stamp,
 			Partition: r.Place.Partition, Namespace: r.Place.Namespace, Node: r.Place.Node,
 		},
 	}

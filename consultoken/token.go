@@ -52,8 +52,10 @@ type Spec struct {
 	Namespace string
 	// Node is the name of the Consul agent's node, where known.
 	Node string
-	// Instance is the ID under which the service is registered. It is empty for a task.
+	// Instance is the ID under which the service is registered, and Port the
+	// label of its port. Both are empty for a task.
 	Instance string
+	Port     string
 	Stamp    Stamp
 }
 

@@ -75,6 +75,9 @@ func Open(config Config) (*Node, error) {
 // Allocations returns the IDs of the allocations for which something is held or owed, sorted.
 func (n *Node) Allocations() []string { return n.tokens.Allocations() }
 
+// Tokens returns the tokens that are held for an allocation, oldest first.
+func (n *Node) Tokens(allocID string) []consultoken.Token { return n.tokens.Held(allocID) }
+
 // End cleans up after an allocation that has ended and will get no [Hook], from
 // what the ledger knows of it. It waits until ctx ends; see [consultoken.ErrOwed].
 func (n *Node) End(ctx context.Context, allocID string) error { return n.tokens.End(ctx, allocID) }
@@ -95,6 +98,7 @@ func (n *Node) spec(login Login, alloc *api.Allocation, node *api.Node) consulto
 		Namespace:  where.Namespace,
 		Node:       where.Node,
 		Instance:   login.Instance,
+		Port:       login.Port,
 		Stamp:      consultoken.Stamp{AllocID: alloc.ID, NodeID: cmp.Or(alloc.NodeID, node.ID), JobID: alloc.JobID, Namespace: alloc.Namespace},
 	}
 	if spec.Service {

@@ -26,8 +26,10 @@ type Login struct {
 	Cluster string
 	// Namespace is the Consul namespace that the job asks for, if any.
 	Namespace string
-	// Instance is the ID under which Nomad registers the service. It is empty for a task.
+	// Instance is the ID under which Nomad registers the service, and Port the
+	// label of its port. Both are empty for a task.
 	Instance string
+	Port     string
 	// Variables are those that the name depends on, directly or through others.
 	Variables []string
 }
@@ -130,7 +132,7 @@ func (p *planner) addService(s scope, service *api.Service, env taskenv.Env) err
 	if err != nil {
 		return err
 	}
-	login := Login{Handle: handle, Cluster: cmp.Or(service.Cluster, s.cluster()), Namespace: s.namespace()}
+	login := Login{Handle: handle, Port: port, Cluster: cmp.Or(service.Cluster, s.cluster()), Namespace: s.namespace()}
 	owner := "group-" + *s.group.Name
 	if s.task != nil {
 		login.Task, owner = s.task.Name, s.task.Name

@@ -42,6 +42,8 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
 	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "least `level` to log: trace, debug, info, warn, error or off")
 	root.AddCommand(
 		newPlanCommand(),
+		newSmokeCommand(),
+		newRunCommand(),
 		newVersionCommand(),
 	)
 	return root
@@ -93,6 +95,9 @@ func exitCode(cmd *cobra.Command, err error) int {
 func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 	return signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 }
+
+// outliveReaders keeps a closed pipe from ending the program before it has cleaned up.
+func outliveReaders() { signal.Ignore(syscall.SIGPIPE) }
 
 // withLongVarFlags accepts -var and -var-file with one dash, as Nomad spells them.
 func withLongVarFlags(args []string) []string {

@@ -43,6 +43,8 @@ depends on one gets a warning.`,
 	return cmd
 }
 
+var noLoginsRow = [][]string{{"No service or task wants a Consul token."}}
+
 type planDocument struct {
 	Logins   []plannedLogin               `json:"logins"`
 	Warnings []string                     `json:"warnings"`
@@ -85,7 +87,7 @@ func (f *planFlags) run(cmd *cobra.Command, args []string) error {
 		return jsonEncoder(cmd).Encode(document)
 	}
 	if len(document.Logins) == 0 {
-		rows = [][]string{{"No service or task wants a Consul token."}}
+		rows = noLoginsRow
 	}
 	if err := printTable(cmd.OutOrStdout(), rows); err != nil {
 		return err

@@ -75,7 +75,8 @@ func Start(ctx context.Context, options Options) (*Agent, error) {
 	}
 	a := &Agent{
 		NodeName: cmp.Or(options.NodeName, "consul1"), DataDir: filepath.Join(dir, "data"),
-		options: options, program: path, dir: dir, http: &http.Client{Transport: &http.Transport{}},
+		options: options, program: path, dir: dir,
+		http: &http.Client{Transport: community{&http.Transport{MaxIdleConnsPerHost: consultoken.DefaultMaxInFlight}}},
 	}
 	if options.Server != nil {
 		a.Management = options.Server.Management
@@ -102,6 +103,19 @@ func loopback(port int) string { return net.JoinHostPort("127.0.0.1", strconv.It
 func (a *Agent) Config(token consultoken.Secret) *api.Config {
 	// With its own HTTP client, it takes no TLS settings from the environment.
 	return &api.Config{Address: a.Address, Scheme: "http", Token: token.Reveal(), HttpClient: a.http}
+}
+
+// community drops the namespace and partition that a job, a node or the
+// environment may name. Community Consul has neither, and refuses both.
+type community struct{ *http.Transport }
+
+func (c community) RoundTrip(request *http.Request) (*http.Response, error) {
+	request = request.Clone(request.Context())
+	query := request.URL.Query()
+	query.Del("ns")
+	query.Del("partition")
+	request.URL.RawQuery = query.Encode()
+	return c.Transport.RoundTrip(request)
 }
 
 // Kill ends the agent as a crash would, and keeps its data.

@@ -1,0 +1,107 @@
+package main
+
+import (
+	"net"
+	"os"
+	"strings"
+
+	consulapi "github.com/hashicorp/consul/api"
+	"github.com/spf13/cobra"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/follow"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+type runFlags struct {
+	follow.Options
+	asJSON bool
+}
+
+const rpcTLSFlag = "nomad-rpc-tls"
+
+func newRunCommand() *cobra.Command {
+	var f runFlags
+	cmd := &cobra.Command{
+		Use:   "run --alloc ID --nomad-data-dir DIR",
+		Short: "Drive the hook for a real allocation on this node",
+		Long: `Get the Consul tokens of an allocation on this node, with identities that Nomad's
+servers sign, and keep them until the allocation ends. Then remove its services
+and revoke them.
+
+On SIGTERM the tokens are revoked, or with --state-dir kept for the next start.
+The services of an allocation that still runs are never touched.`,
+		Example: `  consulhook run --alloc 5a8530db --nomad-data-dir /var/lib/nomad --once
+  consulhook run --alloc 5a8530db --nomad-data-dir /var/lib/nomad \
+      --state-dir /var/lib/consulhook --token-dir /run/consulhook`,
+		Args: cobra.NoArgs,
+		RunE: action(f.run),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.AllocID, "alloc", "", "the allocation's `ID`, or a prefix of it (required)")
+	flags.StringVar(&f.NomadDataDir, "nomad-data-dir", "", "the Nomad client's data `folder`, which holds the node's secret (required)")
+	flags.StringVar(&f.NomadRPC, "nomad-rpc", "", "a Nomad server's RPC `host:port` (default: the leader's)")
+	flags.BoolVar(&f.NomadRPCTLS, rpcTLSFlag, false, "use mTLS for the RPC (default: when NOMAD_CLIENT_CERT is set)")
+	flags.BoolVar(&f.Once, "once", false, "log in, report and revoke")
+	flags.StringVar(&f.StateDir, "state-dir", "", "keep the ledger in this `folder`, so that tokens and owed logouts survive a restart")
+	flags.StringVar(&f.TokenDir, "token-dir", "", "write each token to a file in this `folder`")
+	flags.DurationVar(&f.CheckEvery, "check-every", consultoken.DefaultCheckEvery, "how often to check that the tokens still exist")
+	flags.StringVar(&f.Consul.ServiceAuthMethod, "service-auth-method", hooks.DefaultAuthMethod, "the auth `method` for services")
+	flags.StringVar(&f.Consul.TaskAuthMethod, "task-auth-method", hooks.DefaultAuthMethod, "the auth `method` for tasks")
+	flags.BoolVar(&f.asJSON, "json", false, "print one JSON document")
+	return cmd
+}
+
+func (f *runFlags) run(cmd *cobra.Command, _ []string) error {
+	_, _, badRPC := net.SplitHostPort(f.NomadRPC)
+	switch {
+	case f.AllocID == "" || f.NomadDataDir == "":
+		return usageError("--alloc and --nomad-data-dir are required")
+	case f.CheckEvery <= 0:
+		return usageError("--check-every must be more than 0")
+	case f.NomadRPC != "" && badRPC != nil:
+		return usageError("--nomad-rpc takes host:port, such as 10.0.0.5:4647")
+	}
+	if !cmd.Flag(rpcTLSFlag).Changed {
+		f.NomadRPCTLS = os.Getenv("NOMAD_CLIENT_CERT") != ""
+	}
+	ctx, stop := interruptible(cmd)
+	defer stop()
+	outliveReaders()
+	f.AllocID, f.Consul.Config, f.Logger = strings.ToLower(f.AllocID), consulapi.DefaultConfig(), newLogger(cmd)
+	f.Ready = func(allocID string, tokens []follow.Published) error { return f.report(cmd, allocID, tokens) }
+	return follow.Run(ctx, f.Options)
+}
+
+type runDocument struct {
+	AllocID string     `json:"alloc_id"`
+	Tokens  []runToken `json:"tokens"`
+}
+
+type runToken struct {
+	plannedLogin
+	AccessorID string `json:"accessor_id"`
+	File       string `json:"file,omitempty"`
+}
+
+func (f *runFlags) report(cmd *cobra.Command, allocID string, tokens []follow.Published) error {
+	document := runDocument{AllocID: allocID, Tokens: []runToken{}}
+	rows := [][]string{{"TASK", "KIND", "NAME", "ACCESSOR ID", "FILE"}}
+	for _, token := range tokens {
+		key := token.Spec.Key
+		login := plannedLogin{Kind: widmgr.KindTask, Task: key.Task, Identity: key.Identity, Workload: key.Workload, Name: key.Name}
+		if key.Service {
+			login.Kind = widmgr.KindService
+		}
+		document.Tokens = append(document.Tokens, runToken{login, token.AccessorID, token.File})
+		rows = append(rows, []string{key.Task, string(login.Kind), key.Name, token.AccessorID, token.File})
+	}
+	if f.asJSON {
+		return jsonEncoder(cmd).Encode(document)
+	}
+	if len(tokens) == 0 {
+		rows = noLoginsRow
+	}
+	return printTable(cmd.OutOrStdout(), rows)
+}

@@ -1,0 +1,118 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+
+	"github.com/consulhook/consulhook/internal/smoke"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+type smokeFlags struct {
+	jobFlags
+	asJSON bool
+}
+
+func newSmokeCommand() *cobra.Command {
+	var flags smokeFlags
+	cmd := &cobra.Command{
+		Use:   "smoke JOBFILE",
+		Short: "Prove a job's Consul tokens on a throwaway Consul",
+		Long: `Start a throwaway Consul whose ACLs deny by default, and drive the real hook for
+each group of the job. Each service is registered with its own token, which must
+not be able to register another name. After teardown, nothing may be left.
+
+No task is run and no cluster is touched. It needs the consul program, and the
+nomad program for an HCL job.`,
+		Example: "  consulhook smoke shop.nomad.hcl -var env=prod",
+		Args:    cobra.ExactArgs(1),
+		RunE:    action(flags.run),
+	}
+	flags.addTo(cmd)
+	cmd.Flags().BoolVar(&flags.asJSON, "json", false, "print one JSON document")
+	return cmd
+}
+
+func (f *smokeFlags) run(cmd *cobra.Command, args []string) error {
+	ctx, stop := interruptible(cmd)
+	defer stop()
+	outliveReaders()
+	job, err := f.plan(ctx, args[0])
+	if err != nil {
+		return err
+	}
+	// The hook would only repeat the plan's warnings.
+	log := hclog.NewNullLogger()
+	if cmd.Flag(logLevelFlag).Changed {
+		log = newLogger(cmd)
+	}
+	cmd.PrintErrln("Starting a throwaway Consul, with ACLs on deny...")
+	report, err := smoke.Run(ctx, job, log)
+	switch {
+	case ctx.Err() != nil:
+		return errors.New("interrupted")
+	case err != nil:
+		return err
+	case f.asJSON:
+		err = jsonEncoder(cmd).Encode(report)
+	default:
+		err = printSmokeReport(cmd, report)
+	}
+	if err == nil && !report.OK {
+		return exitStatus(exitFailed)
+	}
+	return err
+}
+
+func printSmokeReport(cmd *cobra.Command, report smoke.Report) error {
+	out := cmd.OutOrStdout()
+	rows := [][]string{{"GROUP", "TASK", "KIND", "NAME", "AS WRITTEN", "TOKEN", "OWN NAME", "OTHER NAME", "TEARDOWN"}}
+	var failures []string
+	for _, w := range report.Workloads {
+		rows = append(rows, append([]string{w.Group, w.Task, string(w.Kind), w.Name, w.Workload}, smokeSteps(w)...))
+		if w.Error != "" {
+			failures = append(failures, fmt.Sprintf("%s %q: %s", w.Kind, w.Name, w.Error))
+		}
+	}
+	if len(report.Workloads) == 0 {
+		rows = noLoginsRow
+	}
+	if err := printTable(out, rows); err != nil {
+		return err
+	}
+	printWarnings(cmd, report.Warnings)
+	fmt.Fprintln(out)
+	for _, failure := range failures {
+		fmt.Fprintln(out, printable(failure))
+	}
+	verdict := "PASS"
+	if !report.OK {
+		verdict = "FAIL"
+	}
+	_, err := fmt.Fprintf(out, "%s: %d of %d logins worked; Consul has %d tokens and %d instances left\n",
+		verdict, len(report.Workloads)-len(failures), len(report.Workloads), report.TokensLeft, report.InstancesLeft)
+	return err
+}
+
+// smokeSteps words a workload's steps. Those after a failure were not tried.
+func smokeSteps(w smoke.Workload) []string {
+	steps := []string{"issued", "registered", "denied", "gone"}
+	if w.Kind != widmgr.KindService {
+		steps[1] = ""
+	}
+	failed := false
+	for i, passed := range []bool{w.LoggedIn, w.Registered || steps[1] == "", w.Confined} {
+		if failed {
+			steps[i] = ""
+		} else if !passed {
+			steps[i], failed = "FAILED", true
+		}
+	}
+	if !w.Removed {
+		steps[3] = "LEFT"
+	}
+	return steps
+}

@@ -1,0 +1,82 @@
+package follow
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/hooks"
+)
+
+// fate is what Nomad last said of the allocation.
+type fate int
+
+const (
+	running fate = iota
+	ended
+	// forgotten is an allocation that was purged or collected. Its tasks may still run.
+	forgotten
+)
+
+// serve gets the tokens, and keeps them until the allocation or ctx ends.
+func (f *follower) serve(ctx context.Context, alloc *api.Allocation) (fate, error) {
+	watching, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
+	fates := make(chan fate, 1)
+	go func() { fates <- f.watch(watching, alloc) }()
+
+	err := f.hook.Prerun()
+	switch {
+	case err == nil:
+		err = f.Ready(f.AllocID, *f.latest.Load())
+	case errors.Is(err, hooks.ErrStopped) && !f.Once:
+		err = nil
+	}
+	if err != nil || f.Once {
+		stopWatching()
+	}
+	return <-fates, err
+}
+
+// watch calls the hook as a Nomad client would. An error from Nomad proves
+// nothing about the allocation, so it only leads to another try.
+func (f *follower) watch(ctx context.Context, seen *api.Allocation) fate {
+	// Update may wait for Consul, and a stop must be noticed meanwhile.
+	var updates sync.WaitGroup
+	defer updates.Wait()
+	defer f.hook.PreKill()
+	pause := backoff.NewExponentialBackOff()
+	pause.MaxInterval = 10 * time.Second
+	for {
+		alloc, err := f.nomad.alloc(ctx, f.AllocID, seen.ModifyIndex)
+		switch {
+		case ctx.Err() != nil:
+			return running
+		case errors.Is(err, errUnknownAlloc):
+			return forgotten
+		case err != nil:
+			f.Logger.Warn("cannot follow the allocation; keeping its tokens", "error", err)
+			select {
+			case <-ctx.Done():
+			case <-time.After(pause.NextBackOff()):
+			}
+			continue
+		case alloc.ClientTerminalStatus():
+			return ended
+		case alloc.ServerTerminalStatus():
+			f.hook.PreKill()
+		case alloc.AllocModifyIndex > seen.AllocModifyIndex:
+			updates.Go(func() {
+				if err := f.hook.Update(alloc); err != nil && !errors.Is(err, hooks.ErrStopped) {
+					f.Logger.Error("an in-place update is missing tokens", "error", err)
+				}
+			})
+		}
+		seen = alloc
+		pause.Reset()
+	}
+}
