@@ -136,24 +136,29 @@ func listCatalog(ctx context.Context, client *consultoken.Client) ([]Instance, e
 	var mu sync.Mutex
 	var instances []Instance
 	err = forEach(ctx, MaxInFlight, nodes, func(ctx context.Context, node *api.Node) error {
-		list, err := read(ctx, client, fmt.Sprintf("listing the services of node %q", node.Node), "service:read on every service",
-			func(c *api.Client, q *api.QueryOptions) (*api.CatalogNodeServiceList, *api.QueryMeta, error) {
-				return c.Catalog().NodeServiceList(node.Node, q)
-			})
-		if err != nil || list == nil {
-			return err
-		}
+		services, err := servicesOn(ctx, client, node.Node)
 		mu.Lock()
 		defer mu.Unlock()
-		for _, service := range list.Services {
+		for _, service := range services {
 			if instance, ok := instanceOf(service); ok {
 				instance.Node, instance.Datacenter = node.Node, node.Datacenter
 				instances = append(instances, instance)
 			}
 		}
-		return nil
+		return err
 	})
 	return instances, err
+}
+
+func servicesOn(ctx context.Context, client *consultoken.Client, node string) ([]*api.AgentService, error) {
+	list, err := read(ctx, client, fmt.Sprintf("listing the services of node %q", node), "service:read on every service",
+		func(c *api.Client, q *api.QueryOptions) (*api.CatalogNodeServiceList, *api.QueryMeta, error) {
+			return c.Catalog().NodeServiceList(node, q)
+		})
+	if err != nil || list == nil {
+		return nil, err
+	}
+	return list.Services, nil
 }
 
 func instanceOf(service *api.AgentService) (Instance, bool) {

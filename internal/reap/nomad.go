@@ -19,7 +19,7 @@ import (
 
 const (
 	nomadTimeout    = 20 * time.Second
-	nomadInFlight   = 16
+	nomadInFlight   = 32
 	nomadPolicyHint = "give it the policy in examples/reap/nomad-policy.hcl"
 	needsReadJob    = `read-job on namespace "*"`
 	needsNodeRead   = "node:read"
