@@ -1,0 +1,95 @@
+// Package taskexec runs a task's command with a Consul token that is replaced
+// when it has to be, and revoked when the command ends.
+package taskexec
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/consulhook/consulhook/consultoken"
+)
+
+// revokeWait outlasts an election in Consul. There is no ledger, so no later chance.
+const revokeWait = 10 * time.Second
+
+// Options say what to run, and how to give it its tokens.
+type Options struct {
+	// Command is the program and its arguments.
+	Command []string
+	// Identity names one of the task's identities. JWTFile, if set, is used instead.
+	Identity   string
+	JWTFile    string
+	AuthMethod string
+	// TokenFile, if set, holds the token in place of the environment.
+	TokenFile  string
+	OnRotate   Reaction
+	CheckEvery time.Duration
+	// KillTimeout is how long a restart waits between SIGTERM and SIGKILL.
+	KillTimeout time.Duration
+	// Overlap is how long a command that is not restarted has to read the new token.
+	Overlap time.Duration
+	Logger  hclog.Logger
+}
+
+// Run runs the command to its end, and returns the code to exit with. It takes
+// over this process's signals, standard streams and environment. A command
+// that cannot be started gives a [StartError].
+func Run(options Options) (int, error) {
+	if _, err := exec.LookPath(options.Command[0]); err != nil {
+		return 0, &StartError{options.Command[0], err}
+	}
+	identity, err := openIdentity(options)
+	if err != nil {
+		return 0, err
+	}
+	delivery, err := newDelivery(options.TokenFile, identity.path)
+	if err != nil {
+		return 0, err
+	}
+	if options.TokenFile == "" && !options.OnRotate.restarts() {
+		options.Logger.Warn("the command will never see a new token, since its environment cannot change; use --token-file or --on-rotate restart")
+	}
+	consul := api.DefaultConfig()
+	manager, err := consultoken.Open(consultoken.Config{
+		Clusters:   map[string]*api.Config{consultoken.DefaultCluster: consul},
+		CheckEvery: options.CheckEvery,
+		Logger:     options.Logger,
+	})
+	if err != nil {
+		return 0, err
+	}
+	defer manager.Close()
+
+	s := newSupervisor(options, delivery)
+	defer signal.Stop(s.signals)
+	spec := identity.spec(options.AuthMethod)
+	keeper, err := manager.Keep(spec.Stamp.AllocID, identity, s.publish)
+	if err != nil {
+		return 0, err
+	}
+	refused := make(chan error, 1)
+	go func() {
+		if err := keeper.Reconcile(context.Background(), []consultoken.Spec{spec}); err != nil {
+			refused <- fmt.Errorf("the command was not started: %w", err)
+		}
+	}()
+	code, err := s.run(refused, consul.Address)
+
+	ctx, cancel := context.WithTimeout(context.Background(), revokeWait)
+	defer cancel()
+	if err := manager.Revoke(ctx, spec.Stamp.AllocID); err != nil {
+		options.Logger.Error("could not revoke the Consul token; it stays until it expires, or `consulhook reap` removes it after the allocation has ended",
+			"waited", revokeWait, "error", err)
+	}
+	if err := delivery.withdraw(); err != nil && !os.IsNotExist(err) {
+		options.Logger.Warn("could not remove the token file", "error", err)
+	}
+	return code, err
+}
