@@ -18,7 +18,7 @@ import (
 
 // TestMain puts this test binary on PATH as "consulhook".
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"consulhook": main})
+	testscript.Main(m, map[string]func(){"consulhook": main, "exec-probe": execProbe})
 }
 
 // baseEnv names the two programs, and no cluster.
@@ -56,7 +56,13 @@ type process struct {
 // start runs consulhook with env on top of baseEnv. It is killed at the test's end.
 func start(t testing.TB, env []string, args ...string) *process {
 	t.Helper()
-	p := &process{Cmd: exec.Command("consulhook", args...), exited: make(chan struct{})}
+	return startCommand(t, env, exec.Command("consulhook", args...))
+}
+
+// startCommand is start for a command that needs more than arguments.
+func startCommand(t testing.TB, env []string, cmd *exec.Cmd) *process {
+	t.Helper()
+	p := &process{Cmd: cmd, exited: make(chan struct{})}
 	p.Env, p.Stdout, p.Stderr = append(baseEnv(t), env...), &p.stdout, &p.stderr
 	must.NoError(t, p.Start())
 	go func() {

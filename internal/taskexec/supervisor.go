@@ -119,6 +119,7 @@ func (s *supervisor) watch(command *child, current consultoken.Token) (next hand
 		case next = <-s.handovers:
 			// A command that is on its way out keeps the old token to the end.
 			if s.options.OnRotate.restarts() && (stopping || command.hasExited()) {
+				s.log.Info("not restarting the command for a new token, since it is stopping")
 				continue
 			}
 			s.log.Info("replaced the Consul token", "accessor_id", next.token.AccessorID, "on_rotate", s.options.OnRotate)
@@ -160,7 +161,7 @@ func (s *supervisor) stopForRestart(command *child) bool {
 		case <-deadline:
 			s.log.Warn("the command outlasted SIGTERM; killing it", "kill_timeout", s.options.KillTimeout)
 			command.signalAll(syscall.SIGKILL)
-			// Processes that nobody waits for stay in the group, though they are dead.
+			// Allow a moment, and no more: a zombie that nobody collects never leaves the group.
 			killed, poll = true, time.Tick(10*gonePoll)
 		case <-poll:
 			if command.hasExited() && (killed || !command.hasSurvivors()) && len(s.signals) == 0 {

@@ -1,0 +1,42 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/shoenig/test/must"
+)
+
+// BenchmarkExecMemory reports the wrapper's peak resident memory, with one
+// replacement and restart for each iteration. It measures the real program,
+// since the test binary is larger.
+func BenchmarkExecMemory(b *testing.B) {
+	const limitMiB = 30
+	wrapper := filepath.Join(b.TempDir(), "consulhook")
+	output, err := exec.Command("go", "build", "-o", wrapper, ".").CombinedOutput()
+	must.NoError(b, err, must.Sprint(string(output)))
+	task := newExecTask(b, execConsul(b))
+	run := task.startCommand(b, exec.Command(wrapper, "exec", "--check-every=5ms", "exec-probe"))
+	events := []string{"start"}
+	started := run.expect(b, events...)
+	for b.Loop() {
+		task.deleteToken(b, started.token)
+		events = append(events, "terminated", "start")
+		started = run.expect(b, events...)
+	}
+
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", run.Process.Pid))
+	must.NoError(b, err)
+	_, peak, _ := strings.Cut(string(status), "VmHWM:")
+	var peakKiB float64
+	_, err = fmt.Sscan(peak, &peakKiB)
+	must.NoError(b, err)
+	b.ReportMetric(peakKiB/1024, "peak-MiB")
+	must.Less(b, limitMiB, peakKiB/1024)
+	run.tellToExit(b, 0)
+	run.mustEnd(b, 0)
+}

@@ -1,0 +1,82 @@
+# Two tasks that read a Consul key for as long as they run, whatever becomes of
+# their tokens. It needs consulhook and consul on the node; see docs/exec.md.
+
+variable "consulhook" {
+  default = "consulhook"
+}
+
+variable "consul" {
+  default = "consul"
+}
+
+variable "consul_addr" {
+  default = "127.0.0.1:8500"
+}
+
+variable "check_every" {
+  default = "30s"
+}
+
+locals {
+  reader = "while true; do \"$0\" kv get greeting; sleep 2; done"
+}
+
+job "greeter" {
+  group "readers" {
+    # The token is in CONSUL_HTTP_TOKEN, so a new one restarts the command.
+    task "from-env" {
+      driver = "raw_exec"
+
+      config {
+        command = var.consulhook
+        args = [
+          "exec", "--auth-method", "nomad-workloads-exec", "--check-every", var.check_every,
+          "--", "/bin/sh", "-c", local.reader, var.consul,
+        ]
+      }
+
+      identity {
+        name = "consul_default"
+        aud  = ["consul.io"]
+        ttl  = "1h"
+        file = true
+      }
+
+      env {
+        CONSUL_HTTP_ADDR = var.consul_addr
+      }
+
+      # Time for the command to stop, and then for the token to be revoked.
+      kill_timeout = "20s"
+      kill_signal  = "SIGTERM"
+    }
+
+    # Each run of consul reads CONSUL_HTTP_TOKEN_FILE, so the command is left alone.
+    task "from-file" {
+      driver = "raw_exec"
+
+      config {
+        command = var.consulhook
+        args = [
+          "exec", "--auth-method", "nomad-workloads-exec", "--check-every", var.check_every,
+          "--token-file", "${NOMAD_SECRETS_DIR}/consul.token",
+          "--", "/bin/sh", "-c", local.reader, var.consul,
+        ]
+      }
+
+      identity {
+        name = "consul_default"
+        aud  = ["consul.io"]
+        ttl  = "1h"
+        file = true
+      }
+
+      env {
+        CONSUL_HTTP_ADDR = var.consul_addr
+      }
+
+      kill_timeout = "20s"
+      kill_signal  = "SIGTERM"
+    }
+  }
+}
