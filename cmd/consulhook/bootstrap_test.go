@@ -1,0 +1,178 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io/fs"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/consul/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/internal/program"
+	"github.com/consulhook/consulhook/testutil"
+)
+
+const bootstrapJob = `
+job "shop" {
+  group "web" {
+    service {
+      name = "default-web"
+    }
+    task "app" {
+      driver = "raw_exec"
+      consul {}
+      config {
+        command = "sleep"
+        args    = ["600"]
+      }
+      service {
+        name = "default-admin"
+      }
+      template {
+        data        = "{{ key \"default/greeting\" }}"
+        destination = "local/greeting"
+      }
+    }
+  }
+}`
+
+func bootstrapRead(t *testing.T, path ...string) string {
+	t.Helper()
+	content, err := os.ReadFile(filepath.Join(path...))
+	must.NoError(t, err)
+	return string(content)
+}
+
+// bootstrapSecrets returns every secret that a run in this folder has written.
+func bootstrapSecrets(t *testing.T, dir string) []string {
+	t.Helper()
+	files, err := filepath.Glob(filepath.Join(dir, "out", "*.token"))
+	must.NoError(t, err)
+	must.Len(t, 3, files)
+	secrets := []string{bootstrapRead(t, dir, "consul.secret")}
+	for _, file := range files {
+		secrets = append(secrets, bootstrapRead(t, file))
+	}
+	return secrets
+}
+
+func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
+	t.Parallel()
+	consul, dir := testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true}), t.TempDir()
+	env, out := []string{"CONSUL_HTTP_ADDR=" + consul.Address}, filepath.Join(dir, "out")
+	var printed strings.Builder
+	run := func(code int, more ...string) *process {
+		args := []string{"bootstrap", "--log-level", "trace", "--secret-file", filepath.Join(dir, "consul.secret"), "--out-dir", out, "--agent", consul.NodeName}
+		p := finish(t, code, env, append(args, more...)...)
+		printed.WriteString(p.output())
+		return p
+	}
+	run(exitUsage, "--recipient", "nobody")
+	must.StrContains(t, run(0, "--dry-run", "--json").stdout.String(), `"pending_changes": "13"`)
+	must.StrContains(t, run(0).stdout.String(), "again with --jwks-url")
+
+	admin := consul.ClientWith(t, bootstrapRead(t, dir, "consul.secret"))
+	_, err := admin.Agent().UpdateAgentACLToken(bootstrapRead(t, out, "agent-consul1.token"), nil)
+	must.NoError(t, err)
+	_, err = admin.KV().Put(&api.KVPair{Key: "default/greeting", Value: []byte("hello")}, nil)
+	must.NoError(t, err)
+	nomad := testutil.StartNomad(t, testutil.NomadOptions{
+		ConsulAddress: consul.Address, ConsulToken: bootstrapRead(t, out, "nomad-client.token"),
+		NoDefaultIdentities: true, ConfigFiles: []string{filepath.Join(out, "nomad.hcl")},
+	})
+	env = append(env, nomad.Env()...)
+	trust := []string{"--jwks-url", nomad.JWKSURL(), "--confine-services", "--exec-token-ttl", "10m", "--json"}
+	first, second := run(0, trust...), run(0, trust...)
+	must.StrNotContains(t, first.stderr.String(), "warning")
+	must.Eq(t, "Nothing to change.\n", second.stderr.String())
+	must.Eq(t, first.stdout.String(), second.stdout.String())
+	var outputs map[string]string
+	must.NoError(t, json.Unmarshal([]byte(first.stdout.String()), &outputs))
+	accessor := func(path ...string) string {
+		token, _, err := consul.ClientWith(t, bootstrapRead(t, path...)).ACL().TokenReadSelf(nil)
+		must.NoError(t, err)
+		return token.AccessorID
+	}
+	must.Eq(t, map[string]string{
+		"secret_file": filepath.Join(dir, "consul.secret"), "management_accessor_id": accessor(dir, "consul.secret"),
+		"nomad_client_token_file": filepath.Join(out, "nomad-client.token"), "nomad_client_accessor_id": accessor(out, "nomad-client.token"),
+		"nomad_server_token_file": filepath.Join(out, "nomad-server.token"), "nomad_server_accessor_id": accessor(out, "nomad-server.token"),
+		"agent_consul1_token_file": filepath.Join(out, "agent-consul1.token"), "agent_consul1_accessor_id": accessor(out, "agent-consul1.token"),
+		"nomad_config_file": filepath.Join(out, "nomad.hcl"), "reap_policy": "consulhook-reap",
+		"auth_method": "nomad-workloads", "exec_auth_method": "nomad-workloads-exec", "role_default": "nomad-default-tasks",
+	}, outputs)
+
+	alloc := nomad.Run(t, bootstrapJob)
+	must.Eq(t, "hello", bootstrapRead(t, nomad.DataDir, "alloc", alloc.ID, "app", "local", "greeting"))
+	consul.Client = admin
+	testutil.Eventually(t, func() error {
+		if instances := consul.InstancesOf(t, alloc.ID); len(instances) != 2 {
+			return fmt.Errorf("the catalog holds %v", instances)
+		}
+		return nil
+	})
+	must.Len(t, 3, consul.LoginTokens(t))
+
+	lost := run(exitFailed, "--secret-file", filepath.Join(dir, "lost"))
+	must.StrContains(t, lost.stderr.String(), "acl-bootstrap-reset")
+	for _, secret := range bootstrapSecrets(t, dir) {
+		must.StrNotContains(t, printed.String(), secret)
+	}
+}
+
+func TestBootstrapWithOpenTofu(t *testing.T) {
+	t.Parallel()
+	tofu, err := program.Find("tofu")
+	must.NoError(t, err, must.Sprint("`make test` installs OpenTofu"))
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true})
+	nomad := testutil.StartNomad(t, testutil.NomadOptions{})
+	proxy, module, dir := testutil.StartProxy(t, consul.Address), t.TempDir(), filepath.Join(t.TempDir(), "a $b; 'c'")
+	must.NoError(t, os.WriteFile(filepath.Join(module, "main.tf"), []byte(bootstrapRead(t, "../../examples/terraform/main.tf")), 0o600))
+
+	// A request for anything but loopback would end here.
+	outside := testutil.StartProxy(t, consul.Address)
+	outside.Down()
+	env := append([]string{
+		"PATH=" + os.Getenv("PATH"), "HOME=" + t.TempDir(), "GORACE=atexit_sleep_ms=0", "CHECKPOINT_DISABLE=1",
+		"HTTP_PROXY=http://" + outside.Address, "HTTPS_PROXY=http://" + outside.Address,
+		"CONSUL_HTTP_ADDR=" + proxy.Address, "TF_VAR_jwks_url=" + nomad.JWKSURL(), `TF_VAR_consul_agents=["consul1"]`,
+		"TF_VAR_secret_file=" + filepath.Join(dir, "consul.secret"), "TF_VAR_out_dir=" + filepath.Join(dir, "out"),
+	}, nomad.Env()...)
+	var seen strings.Builder
+	run := func(args ...string) string {
+		cmd := exec.CommandContext(t.Context(), tofu, append(args, "-no-color", "-input=false")...)
+		cmd.Dir, cmd.Env = module, env
+		output, err := cmd.CombinedOutput()
+		must.NoError(t, err, must.Sprint(string(output)))
+		seen.Write(output)
+		return string(output)
+	}
+	writes := func() int {
+		return len(proxy.Requests(testutil.Match{})) - len(proxy.Requests(testutil.Match{Method: http.MethodGet}))
+	}
+	run("init")
+	run("apply", "-auto-approve")
+	must.Len(t, 2, proxy.Requests(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/binding-rule"}))
+	before := writes()
+	// The plan's time has whole seconds, so the second apply may come too soon to be due.
+	must.StrContains(t, run("apply", "-auto-approve", "-replace=terraform_data.consul_acls"), "Nothing to change.")
+	must.Eq(t, before, writes())
+	must.Zero(t, outside.Connections())
+
+	must.StrContains(t, bootstrapRead(t, module, "terraform.tfstate"), "terraform_data")
+	must.NoError(t, filepath.WalkDir(module, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			seen.WriteString(bootstrapRead(t, path))
+		}
+		return err
+	}))
+	for _, secret := range bootstrapSecrets(t, dir) {
+		must.StrNotContains(t, seen.String(), secret)
+	}
+}

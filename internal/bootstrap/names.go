@@ -1,0 +1,71 @@
+package bootstrap
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"regexp"
+	"strings"
+
+	"github.com/google/uuid"
+)
+
+// Everything in this file is stored in users' clusters and folders. Later runs
+// find their objects by it, so none of it may change.
+
+const (
+	// ExecAuthMethod is the auth method whose tokens expire.
+	ExecAuthMethod = "nomad-workloads-exec"
+	// ReapPolicy is the policy for a token of `consulhook reap`.
+	ReapPolicy = namePrefix + "reap"
+
+	// mark is in the description of each object of ours, and in nomadConfigFile.
+	mark            = "Managed by consulhook bootstrap"
+	namePrefix      = "consulhook-"
+	nomadConfigFile = "nomad.hcl"
+)
+
+func marked(purpose string) string { return mark + ": " + purpose }
+
+func isOurs(description string) bool { return strings.Contains(description, mark) }
+
+var accessorSpace = uuid.MustParse("6f1d0c52-8b0e-4c5f-9a37-2d41e7b6c9a8")
+
+// accessorOf derives a token's accessor ID from its policy's name. Consul
+// refuses a second token with that ID, so no retry or race can make one.
+func accessorOf(policy string) string { return uuid.NewSHA1(accessorSpace, []byte(policy)).String() }
+
+const maxSlugBytes = 64
+
+var notInSlug = regexp.MustCompile(`[^a-z0-9-]`)
+
+// slug fits any text into a policy's name, which has few characters, ignores
+// case and is short. Different texts get different slugs.
+func slug(text string) string {
+	plain := notInSlug.ReplaceAllString(strings.ToLower(text), "-")
+	if plain == text && len(plain) <= maxSlugBytes {
+		return plain
+	}
+	return fmt.Sprintf("%.*s_%s", maxSlugBytes, plain, fingerprint(text))
+}
+
+func fingerprint(text string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(text))) }
+
+// A binding rule has no name, so its description says which one it is.
+var (
+	taskRuleDescription    = marked("tasks")
+	serviceRuleDescription = marked("services")
+	confinedDescription    = regexp.MustCompile(`^` + mark + `: services of namespace "([a-zA-Z0-9-]+)" with prefix "([a-z0-9_-]*)"$`)
+)
+
+func confinedRuleDescription(namespace, prefix string) string {
+	return marked(fmt.Sprintf("services of namespace %q with prefix %q", namespace, prefix))
+}
+
+// confinementOf is the reverse of confinedRuleDescription.
+func confinementOf(description string) (namespace, prefix string, ok bool) {
+	match := confinedDescription.FindStringSubmatch(description)
+	if match == nil {
+		return "", "", false
+	}
+	return match[1], match[2], true
+}

@@ -1,0 +1,119 @@
+package bootstrap
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"unicode"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/secretfile"
+	"github.com/consulhook/consulhook/internal/textfile"
+)
+
+// An offer is a secret that Consul may have accepted. Each has a file of its own,
+// SECRET_FILE.pending-<Consul's address, hashed>-<random>, so that no run
+// overwrites what another has offered.
+const offerInfix = ".pending-"
+
+const maxSecretBytes = 1024
+
+// secretStore is the secret file and the offers beside it.
+type secretStore struct {
+	keyring
+	path          string
+	consulAddress string
+}
+
+type savedSecret struct {
+	secret    consultoken.Secret
+	encrypted bool
+	// audience is the keyring's, if that encrypted it.
+	audience string
+}
+
+func openStore(options Options) (*secretStore, error) {
+	path, err := filepath.Abs(options.SecretFile)
+	if err != nil {
+		return nil, err
+	}
+	keys, err := newKeyring(options.Recipients, options.IdentityFile)
+	return &secretStore{keys, path, options.Consul.Address}, err
+}
+
+func (s *secretStore) folder() string { return filepath.Dir(s.path) }
+
+var errNoFile = errors.New("there is no such file")
+
+// read opens a secret that is plain or encrypted. No error quotes the file.
+func (s *secretStore) read(path string) (savedSecret, error) {
+	// A link to nowhere is not a missing file: its target may be back later.
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return savedSecret{}, fmt.Errorf("%s: %w", path, errNoFile)
+	}
+	text, err := textfile.Read(path)
+	if err != nil {
+		return savedSecret{}, fmt.Errorf("reading the secret in %w", err)
+	}
+	var saved savedSecret
+	if strings.HasPrefix(text, binaryAgeHeader) {
+		// Read as text, its line ends were changed.
+		raw, err := os.ReadFile(path)
+		if err != nil {
+			return savedSecret{}, err
+		}
+		text = string(raw)
+	}
+	if saved.encrypted = isSealed(text); saved.encrypted {
+		if text, saved.audience, err = s.open(text); err != nil {
+			return savedSecret{}, fmt.Errorf("%s is encrypted, and %w", path, err)
+		}
+	}
+	text = strings.TrimSpace(text)
+	if text == "" || len(text) > maxSecretBytes || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
+		return savedSecret{}, fmt.Errorf("%s must hold a token's secret on one line, and nothing else; correct it, or move it away", path)
+	}
+	saved.secret = consultoken.NewSecret(text)
+	return saved, nil
+}
+
+func (s *secretStore) write(path string, secret consultoken.Secret) (err error) {
+	text := secret.Reveal()
+	if len(s.recipients) > 0 {
+		if text, err = s.seal(text); err != nil {
+			return err
+		}
+	}
+	// Replacing a link would leave its target behind, in the clear.
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		path = target
+	}
+	return secretfile.Write(path, []byte(text))
+}
+
+func (s *secretStore) needsSealing(saved savedSecret) bool {
+	return len(s.recipients) > 0 && saved.audience != s.audience
+}
+
+func (s *secretStore) offers() (paths []string) {
+	// A folder that cannot be listed is reported when it is first written.
+	entries, _ := os.ReadDir(s.folder())
+	for _, entry := range entries {
+		if path := filepath.Join(s.folder(), entry.Name()); strings.HasPrefix(path, s.path+offerInfix) {
+			paths = append(paths, path)
+		}
+	}
+	return paths
+}
+
+func (s *secretStore) offerPrefix() string {
+	return s.path + offerInfix + fingerprint(s.consulAddress) + "-"
+}
+
+func (s *secretStore) newOfferPath() string { return s.offerPrefix() + rand.Text()[:8] }
+
+func (s *secretStore) offeredHere(path string) bool { return strings.HasPrefix(path, s.offerPrefix()) }
