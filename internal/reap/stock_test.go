@@ -1,0 +1,162 @@
+package reap
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	consulapi "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/testutil"
+)
+
+func service(name string) string { return fmt.Sprintf("service { name = %q }\n", name) }
+
+func TestWhatNomadLeaves(t *testing.T) {
+	t.Parallel()
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
+	fromNomad := testutil.StartProxy(t, consul.Address)
+	w := newWorldOn(t, consul, testutil.NomadOptions{ConsulAddress: fromNomad.Address, ACLs: true})
+	awaitAgentForgets := func(t *testing.T, id string) {
+		testutil.Eventually(t, func() error {
+			if services, err := consul.Client.Agent().Services(); err != nil || services[id] != nil {
+				return errors.Join(err, errors.New("the agent still holds it"))
+			}
+			return nil
+		})
+	}
+
+	w.run(t, "a token is deleted, then the job stops", func(t *testing.T, w *world) {
+		alloc := w.nomad.Run(t, job{id: "shop", inGroup: service("shop")}.String())
+		id := awaitInstances(t, consul, alloc.ID, 1)[0]
+		_, err := consul.Client.ACL().TokenDelete(w.stockTokens(t, "nomad_service_shop")[0], nil)
+		must.NoError(t, err)
+		w.nomad.Stop(t, alloc)
+		awaitAgentForgets(t, id)
+		w.expect(t, w.pass(t, Config{}), Removed, "complete", id)
+		must.SliceEmpty(t, w.toConsul.Requests(agentDeregister))
+	})
+
+	w.run(t, "a batch job with a group service ends", func(t *testing.T, w *world) {
+		// Stock deregisters after its logout. Holding the request makes that order certain.
+		loggedOut := make(chan struct{})
+		defer fromNomad.Inject(agentDeregister, testutil.Hold(loggedOut)).Remove()
+		release := filepath.Join(t.TempDir(), "release")
+		alloc := w.nomad.Run(t, job{id: "report", kind: "batch", inGroup: service("report"), script: "until [ -e " + release + " ]; do sleep 0.1; done"}.String())
+		id := awaitInstances(t, consul, alloc.ID, 1)[0]
+		must.NoError(t, os.WriteFile(release, nil, 0o600))
+		testutil.Eventually(t, func() error {
+			if len(w.stockTokens(t, "nomad_service_report")) > 0 {
+				return errors.New("Nomad has not logged out")
+			}
+			return nil
+		})
+		close(loggedOut)
+		w.nomad.AwaitAlloc(t, alloc.Job, api.AllocClientStatusComplete)
+		awaitAgentForgets(t, id)
+		w.expect(t, w.pass(t, Config{}), Removed, "complete", id)
+	})
+
+	w.run(t, "its tokens name no allocation", func(t *testing.T, w *world) {
+		lost := fromNomad.Inject(testutil.Match{Path: "/v1/acl/logout"}, testutil.Answer(http.StatusOK, "true"))
+		defer lost.Remove()
+		const meta = `meta { env = "prod" }` + "\nupdate { max_parallel = 0 }\n"
+		old := w.nomad.Run(t, job{id: "old", inGroup: service("api-staging") + service("api-prod")}.String())
+		w.nomad.Stop(t, old)
+		current := job{id: "api", inGroup: meta + service("api-${NOMAD_META_env}") + service("before"), inTask: "consul {}"}
+		live := w.nomad.Run(t, current.String())
+		current.inGroup = strings.Replace(current.inGroup, "before", "after", 1)
+		must.Eq(t, live.ID, w.nomad.Run(t, current.String()).ID)
+
+		dead := w.stockTokens(t, "nomad_service_api-staging")
+		shared := w.stockTokens(t, "nomad_service_api-prod")
+		must.Len(t, 2, shared)
+		inUse := slices.Concat(shared, w.stockTokens(t, "nomad_service_before"), w.stockTokens(t, "nomad_task_app"))
+		must.Len(t, 4, inUse)
+		w.expect(t, w.pass(t, Config{}), Suspected, "--sole-cluster", dead...)
+
+		forgetful := w.toNomad.Inject(testutil.Match{Path: "/v1/job/api/versions"}, replaceBody(`{"Versions": []}`))
+		w.expect(t, w.pass(t, Config{SoleCluster: true}), Suspected, "has dropped the version", dead...)
+		forgetful.Remove()
+
+		report := w.pass(t, Config{SoleCluster: true})
+		w.expect(t, report, Removed, "no live one", dead...)
+		w.expect(t, report, Suspected, live.ID, inUse...)
+	})
+
+	w.run(t, "the reply to the hook's login is lost", func(t *testing.T, w *world) {
+		alloc := w.nomad.Run(t, job{id: "hooked", inGroup: service("hooked")}.String())
+		flaky := testutil.StartProxy(t, consul.Address)
+		flaky.Inject(testutil.Match{Path: "/v1/acl/login", Times: 1}, testutil.DropReply())
+		node, err := hooks.Open(hooks.Config{Clusters: map[string]hooks.Cluster{
+			consultoken.DefaultCluster: {Config: flaky.Config(consul.NodeToken(t)), ServiceAuthMethod: mockMethod},
+		}})
+		must.NoError(t, err)
+		defer node.Close()
+		hook, err := node.NewHook(hooks.HookConfig{
+			Alloc: alloc, Node: testutil.Node(), Signer: testutil.NewMockSigner(t, alloc),
+			Publish: func([]consultoken.Token) error { return nil },
+		})
+		must.NoError(t, err)
+		must.NoError(t, hook.Prerun())
+		both := consul.TokensOf(t, alloc.ID)
+		must.Len(t, 2, both)
+		w.expect(t, w.pass(t, Config{}), Kept, "running", both[0].AccessorID, both[1].AccessorID)
+
+		w.nomad.Stop(t, alloc)
+		must.NoError(t, hook.Postrun())
+		must.NoError(t, node.Drain(t.Context()))
+		stray := consul.TokensOf(t, alloc.ID)
+		must.Len(t, 1, stray)
+		w.expect(t, w.pass(t, Config{}), Removed, "complete", stray[0].AccessorID)
+	})
+}
+
+func TestWipedNode(t *testing.T) {
+	t.Parallel()
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
+	agent := testutil.StartConsul(t, testutil.ConsulOptions{Join: consul, NodeName: "worker"})
+	w := newWorldOn(t, consul, testutil.NomadOptions{ConsulAddress: agent.Address, ACLs: true})
+	alloc := w.nomad.Run(t, job{id: "shop", inGroup: service("web"), inTask: "consul {}\n" + service("api")}.String())
+	instances := awaitInstances(t, agent, alloc.ID, 2)
+	stamped := w.logins.Stamped(t, alloc.ID, alloc.NodeID).AccessorID
+	stock := slices.Concat(w.stockTokens(t, "nomad_service_web"), w.stockTokens(t, "nomad_service_api"), w.stockTokens(t, "nomad_task_app"))
+	must.Len(t, 3, stock)
+
+	// The machine loses both agents' data. Nomad's server, which shares it here, keeps its own.
+	w.nomad.Kill()
+	agent.Wipe(t)
+	must.NoError(t, os.RemoveAll(filepath.Join(w.nomad.DataDir, "client")))
+	w.nomad.Resume(t)
+	_, _, err := w.nomad.Client.Jobs().Deregister("shop", false, nil)
+	must.NoError(t, err)
+	w.expect(t, w.pass(t, Config{SoleCluster: true}), Kept, "running", append(instances, stamped)...)
+
+	// This spares the wait for its heartbeat to run out.
+	_, _, err = w.nomad.Client.Nodes().Purge(alloc.NodeID, nil)
+	must.NoError(t, err)
+	testutil.Eventually(t, func() error {
+		if now, _, err := w.nomad.Client.Allocations().Info(alloc.ID, nil); err != nil || now.ClientStatus != api.AllocClientStatusLost {
+			return errors.Join(err, errors.New("the allocation is not lost yet"))
+		}
+		return nil
+	})
+	report := w.pass(t, Config{})
+	w.expect(t, report, Removed, "lost", append(instances, stamped)...)
+	w.expect(t, report, Suspected, "--sole-cluster", stock...)
+	must.Len(t, 2, w.toConsul.Requests(catalogDeregister))
+	w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live one", stock...)
+	node, _, err := consul.Client.Catalog().Node("worker", &consulapi.QueryOptions{RequireConsistent: true})
+	must.NoError(t, err)
+	must.NotNil(t, node)
+	must.MapEmpty(t, node.Services)
+}
