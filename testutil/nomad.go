@@ -133,10 +133,31 @@ func (n *Nomad) start(t testing.TB) error {
 	cmd := exec.Command(path, append(args, "-config", filepath.Join(n.dir, "more.hcl"))...)
 	cmd.Env = append(agentproc.Environ(), n.marker())
 	n.Client = n.ClientWith(t, n.ManagementToken)
-	n.process, err = agentproc.Start(t.Context(), cmd, filepath.Join(n.dir, "agent.log"), n.ready)
+	log, tooEarly := filepath.Join(n.dir, "agent.log"), false
+	n.process, err = agentproc.Start(t.Context(), cmd, log, func(ctx context.Context) error {
+		err := n.ready(ctx)
+		if errors.Is(err, errNoNode) {
+			text, _ := os.ReadFile(log)
+			if tooEarly = strings.Contains(string(text), "keyring has not been initialized"); tooEarly {
+				return nil
+			}
+		}
+		return err
+	})
+	// A client that registers before the server has its key waits 15 to 30 s to
+	// try again. A restart is quicker.
+	if err == nil && tooEarly {
+		n.process.Kill()
+		if err := os.Remove(log); err != nil {
+			return err
+		}
+		return n.start(t)
+	}
 	n.killed = err != nil
 	return err
 }
+
+var errNoNode = errors.New("no node is ready")
 
 // marker is inherited by every process that the agent starts.
 func (n *Nomad) marker() string { return "CONSULHOOK_TEST_AGENT=" + n.dir }
@@ -161,7 +182,7 @@ func (n *Nomad) ready(ctx context.Context) error {
 	}
 	nodes, _, err := n.Client.Nodes().List(options)
 	if err != nil || len(nodes) == 0 || nodes[0].Status != api.NodeStatusReady {
-		return cmp.Or(err, errors.New("no node is ready"))
+		return cmp.Or(err, errNoNode)
 	}
 	n.NodeID = nodes[0].ID
 	return nil
