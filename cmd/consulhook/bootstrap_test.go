@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
@@ -160,8 +161,9 @@ func TestBootstrapWithOpenTofu(t *testing.T) {
 	run("apply", "-auto-approve")
 	must.Len(t, 2, proxy.Requests(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/binding-rule"}))
 	before := writes()
-	// The plan's time has whole seconds, so the second apply may come too soon to be due.
-	must.StrContains(t, run("apply", "-auto-approve", "-replace=terraform_data.consul_acls"), "Nothing to change.")
+	// The example's trigger is the plan's time, in whole seconds.
+	time.Sleep(time.Until(time.Now().Truncate(time.Second).Add(time.Second)))
+	must.StrContains(t, run("apply", "-auto-approve"), "Nothing to change.")
 	must.Eq(t, before, writes())
 	must.Zero(t, outside.Connections())
 

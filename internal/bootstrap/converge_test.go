@@ -148,8 +148,8 @@ func TestGrants(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	s.trust(t, "a", "a-b", "Prod", strings.Repeat("n", 128))
-	odd := []string{"web1.example.com", "web1-example-com", "Büro 7", `x" { policy = "write" } acl = "write" #`, `${a"}\`, "../up"}
-	s.Agents, s.ExecTokenTTL = append(odd, "node1", "node1"), 5*time.Minute
+	s.Agents = []string{"node1", "node1", "web1.example.com", "web1-example-com", "Büro 7", `x" { policy = "write" } acl = "write" #`, `${a"}\`, "../up"}
+	s.ExecTokenTTL = 5 * time.Minute
 	result := s.mustRun(t)
 	s.mustRest(t)
 	admin := s.consul.ClientWith(t, s.secret(t))
