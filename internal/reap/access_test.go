@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	consulapi "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -49,6 +50,18 @@ func TestCheckNomad(t *testing.T) {
 		}
 	}
 	must.NoError(t, CheckNomad(t.Context(), nomad.Client))
+
+	// A rule that comes through a role counts too.
+	for name, rules := range map[string]string{"reap": example, "hide": `namespace "secret" { policy = "deny" }`} {
+		_, err := nomad.Client.ACLPolicies().Upsert(&api.ACLPolicy{Name: name, Rules: rules}, nil)
+		must.NoError(t, err)
+	}
+	_, _, err := nomad.Client.ACLRoles().Create(&api.ACLRole{Name: "hide", Policies: []*api.ACLRolePolicyLink{{Name: "hide"}}}, nil)
+	must.NoError(t, err)
+	withRole, _, err := nomad.Client.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{"reap"}, Roles: []*api.ACLTokenRoleLink{{Name: "hide"}}}, nil)
+	must.NoError(t, err)
+	must.ErrorContains(t, CheckNomad(t.Context(), nomad.ClientWith(t, withRole.SecretID)), `lacks read-job on namespace "secret"`)
+
 	for _, token := range []string{"", "11111111-2222-3333-4444-555555555555"} {
 		must.ErrorContains(t, CheckNomad(t.Context(), nomad.ClientWith(t, token)), `read-job on namespace "*"`)
 	}
@@ -78,4 +91,12 @@ func TestCheckConsul(t *testing.T) {
 	}
 	must.NoError(t, CheckConsul(t.Context(), consulClient(t, consul.Config(consul.ManagementToken))))
 	must.ErrorContains(t, CheckConsul(t.Context(), consulClient(t, consul.Config(""))), "acl:read")
+
+	policy, _, err := consul.Client.ACL().PolicyCreate(&consulapi.ACLPolicy{Name: "reap", Rules: example}, nil)
+	must.NoError(t, err)
+	role, _, err := consul.Client.ACL().RoleCreate(&consulapi.ACLRole{Name: "reap", Policies: []*consulapi.ACLLink{{ID: policy.ID}}}, nil)
+	must.NoError(t, err)
+	withRole, _, err := consul.Client.ACL().TokenCreate(&consulapi.ACLToken{Roles: []*consulapi.ACLLink{{ID: role.ID}}}, nil)
+	must.NoError(t, err)
+	must.NoError(t, CheckConsul(t.Context(), consulClient(t, consul.Config(withRole.SecretID))))
 }

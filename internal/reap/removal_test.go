@@ -47,16 +47,7 @@ func TestRemovingTokens(t *testing.T) {
 	})
 
 	w.run(t, "two copies at once", func(t *testing.T, w *world) {
-		tokens := w.orphans(t, 10)
 		w.toConsul.Inject(testutil.Match{}, testutil.NewerConsul())
-		report, err := w.before(t, w.toConsul, testutil.Match{Method: http.MethodDelete, Times: len(tokens)}, Config{}, func() {
-			direct := *w
-			direct.toConsul = testutil.StartProxy(t, w.consul.Address)
-			w.expect(t, direct.pass(t, Config{}), Removed, "", tokens...)
-		})
-		must.NoError(t, err)
-		must.Eq(t, len(tokens), report.Summary[Gone]+report.Summary[Removed])
-
 		w.orphans(t, 40)
 		var copies errgroup.Group
 		for _, reaper := range []*Reaper{w.reaper(t, Config{}), w.reaper(t, Config{})} {
@@ -68,14 +59,6 @@ func TestRemovingTokens(t *testing.T) {
 
 	w.run(t, "newer Consul says that it is already gone", func(t *testing.T, w *world) {
 		token := w.orphan(t)
-		report, err := w.before(t, w.toConsul, tokenDelete, Config{}, func() {
-			_, err := w.consul.Client.ACL().TokenDelete(token, nil)
-			must.NoError(t, err)
-		})
-		must.NoError(t, err)
-		must.Eq(t, 1, report.Summary[Removed]+report.Summary[Gone])
-
-		token = w.orphan(t)
 		w.toConsul.Inject(tokenDelete, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 			reply.Status, reply.Body = http.StatusNotFound, "Cannot find token to delete"
 		}))

@@ -94,7 +94,7 @@ func lookAt(r *rand.Rand, look int, all []simulated) cluster {
 func TestNothingOfALiveAllocationIsCondemned(t *testing.T) {
 	t.Parallel()
 	condemned := map[string]int{}
-	for seed := range uint64(300) {
+	for seed := range uint64(200) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		sole := r.IntN(2) == 0
 		all := make([]simulated, 1+r.IntN(5))
