@@ -25,6 +25,7 @@ func allocationBuiltins(alloc *api.Allocation, group *api.TaskGroup, node *api.N
 		{"NOMAD_ALLOC_INDEX", index},
 		{"NOMAD_GROUP_NAME", alloc.TaskGroup},
 		{"NOMAD_NAMESPACE", alloc.Namespace},
+		{"NOMAD_REGION", valueOf(alloc.Job.Region)},
 		{"NOMAD_JOB_ID", valueOf(alloc.Job.ID)},
 		{"NOMAD_JOB_NAME", valueOf(alloc.Job.Name)},
 		{"NOMAD_JOB_PARENT_ID", valueOf(alloc.Job.ParentID)},
@@ -32,7 +33,6 @@ func allocationBuiltins(alloc *api.Allocation, group *api.TaskGroup, node *api.N
 	if node != nil {
 		builtins = append(builtins,
 			definition{"NOMAD_DC", node.Datacenter},
-			definition{"NOMAD_REGION", valueOf(alloc.Job.Region)},
 			definition{"NOMAD_PARENT_CGROUP", node.CgroupParent},
 		)
 	}

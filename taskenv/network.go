@@ -12,9 +12,21 @@ func groupPorts(alloc *api.Allocation) []definition {
 	if alloc.AllocatedResources == nil {
 		return nil
 	}
+	// Nomad's HTTP API lists the tasks' own ports among the group's too.
+	ofATask := map[definition]bool{}
+	for _, task := range alloc.AllocatedResources.Tasks {
+		if task != nil {
+			for _, d := range taskPorts(task.Networks) {
+				ofATask[d] = true
+			}
+		}
+	}
 	var definitions []definition
 	for _, port := range alloc.AllocatedResources.Shared.Ports {
 		host := strconv.Itoa(port.Value)
+		if ofATask[definition{"NOMAD_HOST_PORT_" + port.Label, host}] {
+			continue
+		}
 		inside := host
 		if port.To > 0 {
 			inside = strconv.Itoa(port.To)

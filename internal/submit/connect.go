@@ -2,7 +2,9 @@ package submit
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/hashicorp/nomad/api"
 )
@@ -27,6 +29,9 @@ func addConnect(job *api.Job, group *api.TaskGroup) error {
 		}
 		if service.Name, err = env.Expand(service.Name); err != nil {
 			return err
+		}
+		if service.Connect.SidecarService != nil && service.Name != strings.ToLower(service.Name) {
+			return fmt.Errorf("Nomad refuses the Connect service %.300q, whose name has capitals when it is submitted; only job and group variables are known by then", service.Name)
 		}
 		addProxy(group, service, role)
 	}
