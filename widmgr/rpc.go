@@ -6,8 +6,8 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"net"
+	"net/rpc"
 
 	"github.com/hashicorp/go-msgpack/v2/codec"
 	msgpackrpc "github.com/hashicorp/net-rpc-msgpackrpc/v2"
@@ -62,6 +62,7 @@ func (s *RPCSigner) Sign(ctx context.Context, req Request) ([]Identity, error) {
 	}, &reply)
 
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	_, answered := errors.AsType[rpc.ServerError](err)
 	switch {
 	case err == nil:
 		return fromWire(reply.SignedIdentities, reply.Rejections)
@@ -69,8 +70,8 @@ func (s *RPCSigner) Sign(ctx context.Context, req Request) ([]Identity, error) {
 		err = context.Cause(ctx)
 	case untrusted:
 		return nil, fmt.Errorf("%w: Nomad's RPC port %s: %w", ErrRefused, s.Address, err)
-	case errors.Is(err, io.EOF):
-		err = errors.New("the server hung up; check that this is its RPC port, and that both sides agree on TLS")
+	case !answered:
+		err = fmt.Errorf("%w; check that this is a server's RPC port, and that both sides agree on TLS", err)
 	}
 	return nil, signingError(fmt.Errorf("%s: %w", s.Address, err))
 }

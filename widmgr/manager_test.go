@@ -1,0 +1,158 @@
+package widmgr_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/testutil"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+func serviceHandle(name string) widmgr.Handle {
+	return widmgr.Handle{Kind: widmgr.KindService, Identity: "consul-service_" + name + "-", Workload: name, Name: name}
+}
+
+var web, db = serviceHandle("web"), serviceHandle("db")
+
+// inFakeTime runs a manager that tracks web and db, whose identities have the given TTL.
+func inFakeTime(t *testing.T, ttl time.Duration, run func(*testing.T, *widmgr.Manager, *testutil.MockSigner)) {
+	t.Helper()
+	t.Parallel()
+	alloc := testutil.Alloc(t, testutil.Group(testutil.Services("web", "db")))
+	for _, service := range alloc.Job.TaskGroups[0].Services {
+		service.Identity.TTL = ttl
+	}
+	signer := testutil.NewMockSigner(t, alloc)
+	synctest.Test(t, func(t *testing.T) {
+		manager := widmgr.NewManager(alloc, signer, nil)
+		defer manager.Close()
+		manager.Track([]widmgr.Handle{web, db, web})
+		run(t, manager, signer)
+	})
+}
+
+func get(t *testing.T, manager *widmgr.Manager, handle widmgr.Handle) string {
+	t.Helper()
+	identity, err := manager.Get(t.Context(), handle)
+	test.NoError(t, err)
+	return identity.JWT.Reveal()
+}
+
+func pass(d time.Duration) {
+	time.Sleep(d)
+	synctest.Wait()
+}
+
+func TestOneBatchServesAllAndIsSignedAgainBeforeExpiry(t *testing.T) {
+	inFakeTime(t, time.Hour, func(t *testing.T, manager *widmgr.Manager, signer *testutil.MockSigner) {
+		var callers sync.WaitGroup
+		for _, handle := range []widmgr.Handle{web, db, web, db} {
+			callers.Go(func() { get(t, manager, handle) })
+		}
+		callers.Wait()
+		first := get(t, manager, web)
+		pass(29 * time.Minute)
+		must.Len(t, 1, signer.Requests())
+		must.Eq(t, []widmgr.Handle{web, db}, signer.Requests()[0].Handles)
+
+		pass(8 * time.Minute)
+		must.Len(t, 2, signer.Requests())
+		must.NotEq(t, first, get(t, manager, web))
+
+		manager.Track([]widmgr.Handle{db})
+		pass(37 * time.Minute)
+		must.Eq(t, []widmgr.Handle{db}, signer.Requests()[2].Handles)
+
+		manager.Close()
+		calls := len(signer.Requests())
+		pass(24 * time.Hour)
+		must.Len(t, calls, signer.Requests())
+		_, err := manager.Get(t.Context(), db)
+		must.ErrorIs(t, err, widmgr.ErrClosed)
+	})
+}
+
+func TestAFailedRenewalKeepsTheIdentityUntilItExpires(t *testing.T) {
+	inFakeTime(t, time.Hour, func(t *testing.T, manager *widmgr.Manager, signer *testutil.MockSigner) {
+		first := get(t, manager, web)
+		signer.Fail(errors.New("no servers"))
+		pass(59 * time.Minute)
+		must.Eq(t, first, get(t, manager, web))
+		must.Greater(t, 3, len(signer.Requests()))
+
+		pass(24 * time.Hour)
+		must.Less(t, 20, len(signer.Requests()))
+		_, err := manager.Get(t.Context(), web)
+		must.ErrorContains(t, err, "no servers")
+		signer.Fail(nil)
+		must.NotEq(t, first, get(t, manager, web))
+	})
+}
+
+// Consul takes such a JWT for 210 s only.
+func TestAnIdentityWithoutATTLIsStillSignedAgain(t *testing.T) {
+	inFakeTime(t, 0, func(t *testing.T, manager *widmgr.Manager, _ *testutil.MockSigner) {
+		first := get(t, manager, web)
+		pass(200 * time.Second)
+		must.NotEq(t, first, get(t, manager, web))
+	})
+}
+
+func TestDiscardDropsOnlyTheJWTThatItNames(t *testing.T) {
+	inFakeTime(t, time.Hour, func(t *testing.T, manager *widmgr.Manager, _ *testutil.MockSigner) {
+		first := get(t, manager, web)
+		manager.Discard(web, first)
+		second := get(t, manager, web)
+		must.NotEq(t, first, second)
+		manager.Discard(web, first)
+		must.Eq(t, second, get(t, manager, web))
+	})
+}
+
+func TestARejectionNamesItsIdentityAndSparesTheOthers(t *testing.T) {
+	inFakeTime(t, time.Hour, func(t *testing.T, manager *widmgr.Manager, signer *testutil.MockSigner) {
+		manager.Track([]widmgr.Handle{serviceHandle("ghost"), serviceHandle("phantom"), web})
+		_, err := manager.Get(t.Context(), serviceHandle("phantom"))
+		must.EqError(t, err, `the signer rejected identity "consul-service_phantom-" of service "phantom": identity not found`)
+		must.ErrorIs(t, err, widmgr.ErrRefused)
+		get(t, manager, web)
+		must.Len(t, 1, signer.Requests())
+	})
+}
+
+func TestNomadsSignerIsLeftWhenTheCallerGivesUp(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		answered := make(chan struct{})
+		defer close(answered)
+		manager := widmgr.NewManager(&api.Allocation{}, widmgr.NomadSigner(func(uint64, []*struct{}) ([]*struct{}, error) {
+			<-answered
+			return nil, nil
+		}), nil)
+		defer manager.Close()
+		manager.Track([]widmgr.Handle{web})
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err := manager.Get(ctx, web)
+		must.ErrorIs(t, err, context.DeadlineExceeded)
+	})
+}
+
+func TestAJWTCannotBePrinted(t *testing.T) {
+	t.Parallel()
+	identity := widmgr.Identity{JWT: widmgr.NewJWT("eyJsecret")}
+	hidden := struct{ identity widmgr.Identity }{identity}
+	encoded, err := json.Marshal(identity)
+	must.NoError(t, err)
+	must.StrNotContains(t, fmt.Sprintf("%s %v %+[2]v %#[2]v %+v %#[3]v", encoded, identity, hidden), "eyJsecret")
+}
