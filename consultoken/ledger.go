@@ -1,6 +1,7 @@
 package consultoken
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -42,12 +43,24 @@ func put[R tokenRecord | allocRecord](bucket, key string, record R) change {
 		if err != nil {
 			return err
 		}
-		return tx.Bucket([]byte(bucket)).Put([]byte(key), value)
+		records := tx.Bucket([]byte(bucket))
+		if records.Get([]byte(key)) == nil {
+			if err := records.SetSequence(records.Sequence() + 1); err != nil {
+				return err
+			}
+		}
+		return records.Put([]byte(key), value)
 	}
 }
 
 func remove(bucket, key string) change {
-	return func(tx *bbolt.Tx) error { return tx.Bucket([]byte(bucket)).Delete([]byte(key)) }
+	return func(tx *bbolt.Tx) error {
+		records := tx.Bucket([]byte(bucket))
+		if records.Get([]byte(key)) == nil {
+			return nil
+		}
+		return errors.Join(records.SetSequence(records.Sequence()-1), records.Delete([]byte(key)))
+	}
 }
 
 // queue never blocks on the disk, so it may be called under a lock.

@@ -13,6 +13,7 @@ import (
 // other change needs a new format with a migration.
 const ledgerFormat = 1
 
+// The sequence of each bucket of records is their number, so that a lost one is noticed.
 const (
 	metaBucket = "meta"
 	formatKey  = "format"

@@ -6,8 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime/debug"
 	"strconv"
+	"syscall"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -52,10 +52,10 @@ func openLedger(path string) (*ledger, accounts, error) {
 }
 
 func openBolt(path string, readOnly bool) (*bbolt.DB, error) {
-	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: ledgerLockWait, ReadOnly: readOnly})
-	_, cannotOpen := errors.AsType[*fs.PathError](err)
+	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: ledgerLockWait, ReadOnly: readOnly, PreLoadFreelist: true})
+	_, systemsFault := errors.AsType[syscall.Errno](err)
 	switch {
-	case err == nil || cannotOpen:
+	case err == nil || systemsFault:
 		return db, err
 	case errors.Is(err, bolterrors.ErrTimeout):
 		return nil, ErrLedgerLocked
@@ -105,94 +105,4 @@ func createLedger(path string) error {
 	}
 	_ = folder.Sync() // Windows cannot sync a folder.
 	return folder.Close()
-}
-
-// readLedger also returns the ID of the last transaction that it saw.
-func readLedger(path string) (restored accounts, version int, err error) {
-	info, err := os.Stat(path)
-	switch {
-	case err != nil:
-		return nil, 0, err
-	case !info.Mode().IsRegular():
-		return nil, 0, errors.New("it is not a file")
-	case info.Size() == 0:
-		return nil, 0, corrupt(errors.New("the file is empty"))
-	}
-	// bbolt panics on a damaged page, and faults on one that was cut off.
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if recover() != nil {
-			err = corrupt(errors.New("a page cannot be read"))
-		}
-	}()
-	db, err := openBolt(path, true)
-	if err != nil {
-		return nil, 0, err
-	}
-	defer db.Close()
-	err = db.View(func(tx *bbolt.Tx) error {
-		if tx.Size() > info.Size() {
-			return corrupt(errors.New("the file is cut off"))
-		}
-		if err := checkFormat(tx); err != nil {
-			return err
-		}
-		version = tx.ID()
-		if restored, err = readAccounts(tx); err != nil {
-			return corrupt(err)
-		}
-		return checkPages(tx)
-	})
-	return restored, version, err
-}
-
-func checkFormat(tx *bbolt.Tx) error {
-	format := 0
-	if meta := tx.Bucket([]byte(metaBucket)); meta != nil {
-		format, _ = strconv.Atoi(string(meta.Get([]byte(formatKey))))
-	}
-	switch {
-	case format > ledgerFormat:
-		return fmt.Errorf("its format is %d, and this release reads up to %d: %w", format, ledgerFormat, ErrLedgerNewer)
-	case format < 1 || tx.Bucket([]byte(tokenBucket)) == nil || tx.Bucket([]byte(allocBucket)) == nil:
-		return corrupt(errors.New("the file is not a ledger"))
-	}
-	return nil
-}
-
-func checkPages(tx *bbolt.Tx) (err error) {
-	for range tx.Check() {
-		err = corrupt(errors.New("its pages do not agree"))
-	}
-	return err
-}
-
-func readAccounts(tx *bbolt.Tx) (accounts, error) {
-	restored := accounts{}
-	err := tx.Bucket([]byte(tokenBucket)).ForEach(func(key, value []byte) error {
-		record, err := decodeRecord[tokenRecord](key, value)
-		switch {
-		case err != nil:
-			return err
-		case record.SecretID == "":
-			return errors.New("a token has no secret")
-		case record.Owed:
-			restored.open(record.AllocID).owed[record.AccessorID] = record.token()
-		default:
-			restored.open(record.AllocID).held[record.AccessorID] = record.token()
-		}
-		return nil
-	})
-	if err != nil {
-		return nil, err
-	}
-	return restored, tx.Bucket([]byte(allocBucket)).ForEach(func(key, value []byte) error {
-		record, err := decodeRecord[allocRecord](key, value)
-		a := restored.open(string(key))
-		a.started = record.Started
-		for _, place := range record.Sweep {
-			a.sweep = append(a.sweep, Place(place))
-		}
-		return err
-	})
 }
