@@ -19,6 +19,7 @@ require (
 	github.com/shoenig/test v1.13.2
 	github.com/spf13/cobra v1.10.2
 	go.etcd.io/bbolt v1.5.1
+	go.uber.org/goleak v1.3.0
 	golang.org/x/mod v0.39.0
 	golang.org/x/sync v0.22.0
 	golang.org/x/sys v0.47.0

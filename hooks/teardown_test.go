@@ -1,0 +1,125 @@
+package hooks_test
+
+import (
+	"encoding/json"
+	"testing"
+	"time"
+
+	consulapi "github.com/hashicorp/consul/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/testutil"
+)
+
+var (
+	agentRemovals   = testutil.Match{Path: "/v1/agent/service/deregister/"}
+	catalogRemovals = testutil.Match{Path: "/v1/catalog/deregister"}
+)
+
+func TestConsulDownAtTeardownIsRetriedInTheBackgroundAndAcrossRestarts(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	for _, restart := range []func(){func() {}, r.restart} {
+		w := r.start(shop())
+		w.register()
+		r.proxy.Down()
+		must.NoError(t, w.Postrun())
+		restart()
+		must.Eq(t, shopTokens, w.inConsul())
+		r.proxy.Up()
+		r.drain()
+		w.mustBeGone()
+	}
+}
+
+func TestOnlyConsulsOwnWordEndsALogout(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	for _, fault := range []testutil.Fault{testutil.Answer(404, "Not Found"), testutil.Answer(403, ""), testutil.DropReply()} {
+		w := r.start(shop())
+		r.proxy.Inject(once(logouts), fault)
+		w.end()
+	}
+}
+
+func TestATokenDeletedBeforeTheJobStopsLeavesNoGhost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	for _, nomadGoesFirst := range []bool{false, true} {
+		w := r.start(shop())
+		w.register()
+		w.deleteToken("service web")
+		if nomadGoesFirst {
+			must.NoError(t, r.consul.Client.Agent().ServiceDeregister(w.tokens()["service web"].Spec.Instance))
+		}
+		w.end()
+		r.proxy.Inject(testutil.Match{}, testutil.NewerConsul())
+	}
+	for _, request := range r.proxy.Requests(catalogRemovals) {
+		var removal consulapi.CatalogDeregistration
+		must.NoError(t, json.Unmarshal([]byte(request.Body), &removal))
+		must.StrHasPrefix(t, "_nomad-task-", removal.ServiceID)
+	}
+}
+
+// Nomad calls Postrun while a finished batch job's group services are still registered.
+func TestABatchJobOrOneWith31GroupServicesLeavesNoGhost(t *testing.T) {
+	t.Parallel()
+	for _, count := range []int{1, 31} {
+		r := newRig(t, rigOptions{})
+		w := r.start(testutil.Group(testutil.NumberedServices(count)))
+		w.register()
+		w.end()
+
+		removals, firstLogout := r.proxy.Requests(agentRemovals), r.proxy.Requests(logouts)[0]
+		must.Len(t, count, removals)
+		for _, request := range append(removals, r.proxy.Requests(testutil.Match{Path: "/v1/catalog/"})...) {
+			must.True(t, request.Began.Before(firstLogout.Began))
+			must.Eq(t, r.config.Clusters["default"].Config.Token, request.Token)
+		}
+	}
+}
+
+func TestOneDeniedDeregistrationHoldsUpNothingElse(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	r.config.Clusters["default"].Config.Token = r.consul.NewToken(t, `
+agent_prefix "" { policy = "read" }
+node_prefix "" { policy = "read" }
+service_prefix "" { policy = "write" }
+service "guarded" { policy = "read" }`)
+	r.restart()
+	w := r.start(shop("guarded"))
+	w.register()
+	must.NoError(t, w.Postrun())
+	r.drain()
+	must.SliceEmpty(t, w.inConsul())
+	must.Eq(t, []string{w.tokens()["service guarded"].Spec.Instance}, r.consul.InstancesOf(t, w.alloc.ID))
+	must.StrContains(t, r.logs.String(), "needs service:write and node:write")
+}
+
+func TestAnInstanceThatWillNotGoDelaysTheLogoutsOnlyForTheBudget(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	w := r.start(shop())
+	w.register()
+	r.config.Budget = time.Second
+	w = w.restarted()
+	stuck := r.proxy.Inject(testutil.Match{Contains: "deregister"}, testutil.Answer(500, "out of order"))
+	must.NoError(t, w.Postrun())
+	w.awaitTokens()
+	stuck.Remove()
+	r.drain()
+	w.mustBeGone()
+}
+
+func TestRevokeLeavesServicesAlone(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	w := r.start(shop())
+	w.register()
+	must.NoError(t, w.Revoke())
+	r.drain()
+	must.SliceEmpty(t, w.inConsul())
+	must.Len(t, 2, r.consul.InstancesOf(t, w.alloc.ID))
+}
