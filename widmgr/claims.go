@@ -25,6 +25,24 @@ type Claims struct {
 	ConsulNamespace string `json:"consul_namespace,omitempty"`
 }
 
+// ClaimsOf returns the claims that a Nomad server would sign for each of an
+// allocation's identities at the given time, less the issuer.
+func ClaimsOf(alloc *api.Allocation, handles []Handle, issued time.Time) ([]Claims, error) {
+	declared, err := declarations(alloc)
+	if err != nil {
+		return nil, err
+	}
+	claims := make([]Claims, len(handles))
+	for i, handle := range handles {
+		d, found := declared[writtenHandle{handle.Kind, handle.Identity, handle.Workload}]
+		if !found {
+			return nil, &RejectionError{Handle: handle, Reason: "identity not found"}
+		}
+		claims[i] = d.claimsFor(handle, issued)
+	}
+	return claims, nil
+}
+
 // writtenHandle is the part of a [Handle] that the job itself holds.
 type writtenHandle struct {
 	kind               Kind

@@ -19,6 +19,9 @@ type Result struct {
 	Groups []Group
 	// Warnings are those of all groups. They name their group if there are several.
 	Warnings []string
+
+	// written holds the identities of a job file's own. It is nil for an allocation.
+	written map[*api.WorkloadIdentity]bool
 }
 
 // Group is one allocation and what it wants.
@@ -43,13 +46,13 @@ func ForAllocation(alloc *api.Allocation, node *api.Node) (Result, error) {
 // job as a server would. What only placement gives is a sample, and so is the
 // node if it is nil.
 func ForJob(job *api.Job, node *api.Node) (Result, error) {
-	sampler := newSampler(job, node)
+	sampler, written := newSampler(job, node), writtenIdentities(job)
 	if err := submit.Register(job); err != nil {
 		return Result{}, err
 	}
 	// A name depends on a sample exactly if another sample changes it.
 	shown, other := sampler.placement(0), sampler.placement(1)
-	result := Result{Node: shown.node}
+	result := Result{Node: shown.node, written: written}
 	var refusals []error
 	for _, group := range job.TaskGroups {
 		prefix := ""
