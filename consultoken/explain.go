@@ -52,8 +52,8 @@ var explanations = map[Cause]Explanation{
 		"unset CONSUL_NAMESPACE and CONSUL_PARTITION, even where they say \"default\"",
 	},
 	CauseTokenNotFound: {
-		"Consul does not know the token: it was deleted, has expired, or is another cluster's",
-		"use the SecretID of a token that `consul acl token list` shows",
+		"Consul does not know the token (it was deleted, has expired, is another cluster's, or is an accessor ID in place of the secret)",
+		"use the SecretID that `consul acl token read` or `consul acl token create` prints",
 	},
 	CausePermissionDenied: {
 		"the token lacks a permission",
