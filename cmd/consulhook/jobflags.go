@@ -26,12 +26,19 @@ func (f *jobFlags) addTo(cmd *cobra.Command) {
 	flags.StringVar(&f.nodeFile, "node-file", "", "take the node's values from this `file`, as printed by \"nomad node status -json ID\"")
 }
 
-// plan reads a job file and plans every group of it.
-func (f *jobFlags) plan(ctx context.Context, path string) (plan.Result, error) {
+func (f *jobFlags) checkVariables() error {
 	for _, value := range f.variables.Values {
 		if name, _, assigned := strings.Cut(value, "="); !assigned || name == "" {
-			return plan.Result{}, usageError("-var takes name=value")
+			return usageError("-var takes name=value")
 		}
+	}
+	return nil
+}
+
+// plan reads a job file and plans every group of it.
+func (f *jobFlags) plan(ctx context.Context, path string) (plan.Result, error) {
+	if err := f.checkVariables(); err != nil {
+		return plan.Result{}, err
 	}
 	job, err := jobfile.ReadJob(ctx, path, f.variables)
 	if err != nil {

@@ -42,6 +42,7 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
 	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "least `level` to log: trace, debug, info, warn, error or off")
 	root.AddCommand(
 		newBootstrapCommand(),
+		newDoctorCommand(),
 		newExecCommand(),
 		newPlanCommand(),
 		newReapCommand(),

@@ -19,6 +19,7 @@ type JWTConfig struct {
 	JWTValidationPubKeys []string          `json:",omitempty"`
 	JWTSupportedAlgs     []string          `json:",omitempty"`
 	OIDCDiscoveryURL     string            `json:",omitempty"`
+	OIDCDiscoveryCACert  string            `json:",omitempty"`
 	BoundIssuer          string            `json:",omitempty"`
 	BoundAudiences       []string          `json:",omitempty"`
 	ClaimMappings        map[string]string `json:",omitempty"`

@@ -1,0 +1,167 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/reap"
+)
+
+// Use is a job that a token may be meant for.
+type Use string
+
+// The uses.
+const (
+	UseNomadClient Use = "nomad-client"
+	UseReaper      Use = "reaper"
+)
+
+// Uses returns every use.
+func Uses() []Use { return []Use{UseNomadClient, UseReaper} }
+
+func (c *consulSide) checkReads(ctx context.Context) []Finding {
+	if !c.accepted() || c.holder.standing == aclsOff {
+		return nil
+	}
+	allowed, denied, err := c.authorize(ctx,
+		permission{Resource: "service", Access: "read"},
+		permission{Resource: "node", Access: "read"},
+		permission{Resource: "key", Access: "read"},
+		permission{Resource: "agent", Segment: c.node, Access: "read"},
+		permission{Resource: "acl", Access: "read"},
+	)
+	if err != nil {
+		return []Finding{c.failure("asking what the token may read", err)}
+	}
+	return c.reads(mapped(allowed, permission.String), mapped(denied, permission.String),
+		"if it needs more, add the rule to one of its policies with `consul acl policy update`")
+}
+
+func (n *nomadSide) checkReads(ctx context.Context) []Finding {
+	if !n.accepted() || n.holder.standing == aclsOff {
+		return nil
+	}
+	in := fmt.Sprintf(" in namespace %q", cmp.Or(os.Getenv("NOMAD_NAMESPACE"), api.DefaultNamespace))
+	reads := []struct {
+		path, permission string
+		err              error
+	}{
+		{path: "/v1/jobs", permission: "list-jobs" + in},
+		{path: "/v1/allocations", permission: "read-job" + in},
+		{path: "/v1/services", permission: "reading Nomad's services" + in},
+		{path: "/v1/nodes", permission: "node:read"},
+		{path: "/v1/agent/self", permission: "agent:read"},
+	}
+	var running sync.WaitGroup
+	for i := range reads {
+		running.Go(func() {
+			_, reads[i].err = getNomad[json.RawMessage](ctx, n, reads[i].path, api.QueryOptions{PerPage: 1})
+		})
+	}
+	running.Wait()
+	var allowed, denied []string
+	for _, read := range reads {
+		switch classify(read.err) {
+		case "":
+			allowed = append(allowed, read.permission)
+		case consultoken.CausePermissionDenied:
+			denied = append(denied, read.permission)
+		default:
+			return []Finding{n.failure("trying "+read.permission, read.err)}
+		}
+	}
+	fix := "if it needs more, add the rule to one of its policies with `nomad acl policy apply`"
+	if inTask() && n.holder.accessor == "" {
+		fix = grantToTask()
+	}
+	return n.reads(allowed, denied, fix)
+}
+
+// reads also reports a missing token, which is an error unless anonymous requests get somewhere.
+func (s *side) reads(allowed, denied []string, fix string) []Finding {
+	var findings []Finding
+	who := "the token"
+	if s.holder.standing == anonymous {
+		if len(allowed) == 0 {
+			return []Finding{s.missing(Error)}
+		}
+		who, findings = "an anonymous request", []Finding{s.missing(Warning)}
+	}
+	var parts []string
+	if len(allowed) > 0 {
+		parts = append(parts, "is allowed "+strings.Join(allowed, ", "))
+	}
+	if len(denied) > 0 {
+		parts = append(parts, "is denied "+strings.Join(denied, ", "))
+	} else {
+		fix = NoFix
+	}
+	return append(findings, s.system.found(Info, TokenReads, who+" "+strings.Join(parts, "; it "), fix))
+}
+
+func (c *consulSide) checkUses(ctx context.Context, uses []Use) (findings []Finding) {
+	for _, use := range Uses() {
+		if c.accepted() && slices.Contains(uses, use) {
+			findings = append(findings, c.checkUse(ctx, use))
+		}
+	}
+	return findings
+}
+
+func (c *consulSide) checkUse(ctx context.Context, use Use) Finding {
+	needed := map[Use][]permission{
+		UseNomadClient: {
+			{Resource: "agent", Segment: c.node, Access: "read"},
+			{Resource: "node", Segment: c.node, Access: "write"},
+			{Resource: "service", Access: "write"},
+		},
+		UseReaper: {{Resource: "acl", Access: "write"}, {Resource: "node", Access: "write"}, {Resource: "service", Access: "write"}},
+	}[use]
+	if c.holder.standing == aclsOff {
+		return c.allowedFor(use)
+	}
+	_, denied, err := c.authorize(ctx, needed...)
+	if err != nil {
+		return c.failure("asking what the token may do", err)
+	}
+	if len(denied) > 0 {
+		explanation := consultoken.CausePermissionDenied.Explain()
+		return c.refusedFor(use, explanation.Why+": "+joined(denied),
+			explanation.Fix+": `"+strings.Join(mapped(denied, permission.rule), "`, `")+"`")
+	}
+	if use == UseReaper {
+		if err := reap.CheckConsul(ctx, c.client); err != nil {
+			return c.refusedFor(use, err.Error(), "give the token the policy in examples/reap/consul-policy.hcl, and none that denies a node or service")
+		}
+	}
+	return c.allowedFor(use)
+}
+
+// checkUses has nothing to check for a Nomad client, which needs no Nomad token.
+func (n *nomadSide) checkUses(ctx context.Context, uses []Use) []Finding {
+	if !n.accepted() || !slices.Contains(uses, UseReaper) {
+		return nil
+	}
+	if err := reap.CheckNomad(ctx, n.client); err != nil {
+		return []Finding{n.refusedFor(UseReaper, err.Error(),
+			"run `nomad acl policy apply consulhook-reap examples/reap/nomad-policy.hcl`, and use a token from `nomad acl token create -global -policy consulhook-reap`")}
+	}
+	return []Finding{n.allowedFor(UseReaper)}
+}
+
+func (s *side) allowedFor(use Use) Finding {
+	return s.system.found(Info, UseAllowed, fmt.Sprintf("the token in %s will do for use as %s", s.credential.source, use), NoFix)
+}
+
+func (s *side) refusedFor(use Use, why, fix string) Finding {
+	return s.system.found(Error, UseRefused, fmt.Sprintf("the token in %s will not do for use as %s: %s", s.credential.source, use, why), fix)
+}

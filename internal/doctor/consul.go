@@ -1,0 +1,134 @@
+package doctor
+
+import (
+	"context"
+	"os"
+	"strings"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/reap"
+)
+
+const (
+	anonymousSecret   = "anonymous"
+	anonymousAccessor = "00000000-0000-0000-0000-000000000002"
+	oldestConsul      = "1.8"
+)
+
+type consulSide struct {
+	side
+	client, authorizer *consultoken.Client
+	// node is the agent's name, if the token may read it.
+	node string
+}
+
+func newConsulSide(hidden *secrets, lookupFile string) *consulSide {
+	c := &consulSide{side: side{system: Consul, hidden: hidden, credential: consulCredential(hidden)}}
+	c.server = c
+	c.credential.addLookupFile(Consul, lookupFile, hidden)
+
+	config := api.DefaultConfig()
+	address, hasScheme := config.Address, strings.Contains(config.Address, "://")
+	// CONSUL_HTTP_SSL outweighs "http://".
+	if !hasScheme || strings.HasPrefix(address, "http://") {
+		address = config.Scheme + "://" + strings.TrimPrefix(address, "http://")
+	}
+	c.endpoint = endpoint{address, consulAddressVariable}
+	config.Token, config.TokenFile = sendable(c.credential.secret), ""
+	// Given no token, the client would take the faulty one from the environment.
+	if config.Token == "" && (os.Getenv(consulTokenVariable) != "" || c.credential.faultyFile) {
+		config.Token = anonymousSecret
+	}
+	if c.authorizer, c.setup = newAuthorizer(*config); c.setup == nil {
+		c.client, c.setup = consultoken.NewClient(config, reap.MaxInFlight)
+	}
+	return c
+}
+
+func (c *consulSide) close() {
+	if c.client != nil {
+		c.client.Close()
+	}
+}
+
+// askConsul makes one read, with the client's own token if token is empty.
+func askConsul[T any](ctx context.Context, c *consulSide, token consultoken.Secret,
+	read func(*api.Client, *api.QueryOptions) (T, *api.QueryMeta, error),
+) (result T, err error) {
+	err = c.client.Do(ctx, func(ctx context.Context, client *api.Client) (err error) {
+		result, _, err = read(client, (&api.QueryOptions{Token: token.Reveal()}).WithContext(ctx))
+		return err
+	})
+	return result, err
+}
+
+func getConsul[T any](ctx context.Context, c *consulSide, path string, token consultoken.Secret) (T, error) {
+	return askConsul(ctx, c, token, func(client *api.Client, options *api.QueryOptions) (result T, meta *api.QueryMeta, err error) {
+		meta, err = client.Raw().Query(path, &result, options)
+		return result, meta, err
+	})
+}
+
+func (c *consulSide) examine(ctx context.Context) []Finding {
+	findings := c.connect(ctx)
+	if !c.accepted() {
+		return findings
+	}
+	agent, err := getConsul[struct {
+		Config struct{ NodeName, Version string }
+	}](ctx, c, "/v1/agent/self", consultoken.Secret{})
+	if err != nil {
+		return append(findings, c.unchecked("Consul's version", "agent:read", err))
+	}
+	c.node = agent.Config.NodeName
+	return append(findings, c.checkVersion(agent.Config.Version, oldestConsul, "jwt auth method"))
+}
+
+func (c *consulSide) leader(ctx context.Context) (string, error) {
+	return askConsul(ctx, c, consultoken.Secret{}, func(client *api.Client, options *api.QueryOptions) (string, *api.QueryMeta, error) {
+		leader, err := client.Status().LeaderWithQueryOptions(options)
+		return leader, nil, err
+	})
+}
+
+func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (holder, error) {
+	if unsendable(secret) {
+		return holder{standing: unknown}, nil
+	}
+	token, err := getConsul[api.ACLToken](ctx, c, "/v1/acl/token/self", secret)
+	switch cause := classify(err); {
+	case cause == consultoken.CauseACLsDisabled:
+		return holder{standing: aclsOff}, nil
+	case err == nil && token.AccessorID == anonymousAccessor,
+		secret.Reveal() == "" && (cause == consultoken.CauseTokenNotFound || cause == consultoken.CausePermissionDenied):
+		return holder{standing: anonymous}, nil
+	case cause == consultoken.CauseTokenNotFound:
+		return holder{standing: unknown}, nil
+	case err != nil:
+		return holder{}, err
+	}
+	linked := func(link *api.ACLLink) string { return link.Name }
+	origin := ""
+	if token.AuthMethod != "" {
+		origin = "from auth method " + quoted([]string{token.AuthMethod})
+	}
+	return holder{valid, token.AccessorID, describe(token.AccessorID, token.ExpirationTime, origin,
+		grant("policies", token.Policies, linked),
+		grant("roles", token.Roles, linked),
+		grant("service identities", token.ServiceIdentities, func(id *api.ACLServiceIdentity) string { return id.ServiceName }),
+		grant("node identities", token.NodeIdentities, func(id *api.ACLNodeIdentity) string { return id.NodeName }),
+		grant("templated policies", token.TemplatedPolicies, func(p *api.ACLTemplatedPolicy) string { return p.TemplateName }),
+	)}, nil
+}
+
+func (c *consulSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
+	tokens, err := getConsul[[]listedToken](ctx, c, "/v1/acl/tokens", secret)
+	return mapped(tokens, listedToken.accessor), err
+}
+
+// listedToken leaves out the secret that newer Consul lists.
+type listedToken struct{ AccessorID string }
+
+func (t listedToken) accessor() string { return t.AccessorID }

@@ -1,0 +1,166 @@
+package doctor
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/consulhook/consulhook/consultoken"
+)
+
+// Level says how much a finding matters.
+type Level string
+
+// The levels.
+const (
+	Error   Level = "error"
+	Warning Level = "warning"
+	Info    Level = "info"
+)
+
+// System is what a finding is about, and so where its fix applies.
+type System string
+
+// The systems.
+const (
+	Consul System = "consul"
+	Nomad  System = "nomad"
+	Job    System = "job"
+)
+
+// Code names a kind of finding. Its values are stable. Where a
+// [consultoken.Cause] applies, the code is that cause.
+type Code string
+
+// The codes. Each is in [Codes] too.
+const (
+	Connected       Code = "connected"
+	BadSetting      Code = "bad-setting"
+	Unreachable          = Code(consultoken.CauseUnreachable)
+	Timeout              = Code(consultoken.CauseTimeout)
+	TLS                  = Code(consultoken.CauseTLS)
+	WrongScheme     Code = "wrong-scheme"
+	NoLeader             = Code(consultoken.CauseNoLeader)
+	RateLimited          = Code(consultoken.CauseRateLimited)
+	ServerError          = Code(consultoken.CauseServerError)
+	Rejected             = Code(consultoken.CauseRejected)
+	EnterpriseOnly       = Code(consultoken.CauseEnterpriseOnly)
+	ACLsDisabled         = Code(consultoken.CauseACLsDisabled)
+	NotBootstrapped      = Code(consultoken.CauseNotBootstrapped)
+	Version         Code = "version"
+	VersionTooOld   Code = "version-too-old"
+	NotChecked      Code = "not-checked"
+
+	TokenValid           Code = "token-valid"
+	TokenMissing         Code = "token-missing"
+	TokenNotFound             = Code(consultoken.CauseTokenNotFound)
+	TokenExpired         Code = "token-expired"
+	TokenSwapped         Code = "token-swapped"
+	TokenIsAccessor      Code = "token-is-accessor"
+	TokenWhitespace      Code = "token-whitespace"
+	TokenVariableIgnored Code = "token-variable-ignored"
+	TokenFileOverrides   Code = "token-file-overrides"
+	TokenReads           Code = "token-reads"
+	UseAllowed           Code = "use-allowed"
+	UseRefused           Code = "use-refused"
+
+	Trusted               Code = "trusted"
+	AuthMethodMissing          = Code(consultoken.CauseAuthMethodMissing)
+	JWTAudience                = Code(consultoken.CauseJWTAudience)
+	JWTIssuer                  = Code(consultoken.CauseJWTClaims)
+	JWTSignature               = Code(consultoken.CauseJWTSignature)
+	JWKSUnreachable            = Code(consultoken.CauseJWKSUnreachable)
+	StaticKeys            Code = "static-keys"
+	ClaimMappings         Code = "claim-mappings"
+	MaxTokenTTL           Code = "max-token-ttl"
+	BindingRulesMissing   Code = "binding-rules-missing"
+	BindingRuleDuplicated Code = "binding-rule-duplicated"
+	NoDefaultIdentity     Code = "no-default-identity"
+
+	JobInvalid       Code = "job-invalid"
+	NameRefused      Code = "name-refused"
+	PlanWarning      Code = "plan-warning"
+	InterpolatedName Code = "interpolated-name"
+	LoginAllowed     Code = "login-allowed"
+	LoginNotMade     Code = "login-not-made"
+	LoginWrongName   Code = "login-wrong-name"
+	NoRuleMatches    Code = "no-rule-matches"
+	RoleMissing      Code = "role-missing"
+	BindName              = Code(consultoken.CauseBindName)
+	JWTExpired            = Code(consultoken.CauseJWTExpired)
+
+	Leftovers Code = "leftovers"
+)
+
+// Codes returns every code.
+func Codes() []Code {
+	return []Code{
+		Connected, BadSetting, Unreachable, Timeout, TLS, WrongScheme, NoLeader, RateLimited, ServerError, Rejected,
+		EnterpriseOnly, ACLsDisabled, NotBootstrapped, Version, VersionTooOld, NotChecked,
+		TokenValid, TokenMissing, TokenNotFound, TokenExpired, TokenSwapped, TokenIsAccessor, TokenWhitespace,
+		TokenVariableIgnored, TokenFileOverrides, TokenReads, UseAllowed, UseRefused,
+		Trusted, AuthMethodMissing, JWTAudience, JWTIssuer, JWTSignature, JWKSUnreachable, StaticKeys, ClaimMappings,
+		MaxTokenTTL, BindingRulesMissing, BindingRuleDuplicated, NoDefaultIdentity,
+		JobInvalid, NameRefused, PlanWarning, InterpolatedName, LoginAllowed, LoginNotMade, LoginWrongName,
+		NoRuleMatches, RoleMissing, BindName, JWTExpired,
+		Leftovers,
+	}
+}
+
+// NoFix is the fix of a finding that reports something sound.
+const NoFix = "none is needed"
+
+// Finding is one thing that was seen. It holds no secret.
+type Finding struct {
+	Code    Code   `json:"code"`
+	Level   Level  `json:"level"`
+	System  System `json:"system"`
+	Message string `json:"message"`
+	Fix     string `json:"fix"`
+}
+
+func (s System) found(level Level, code Code, message, fix string) Finding {
+	return Finding{Code: code, Level: level, System: s, Message: message, Fix: fix}
+}
+
+// explained words a finding as the hook words its error, with the evidence added.
+func (s System) explained(level Level, cause consultoken.Cause, evidence string) Finding {
+	explanation := s.explain(cause)
+	return s.found(level, Code(cause), explanation.Why+": "+evidence, explanation.Fix)
+}
+
+func (s System) title() string { return strings.ToUpper(string(s[:1])) + string(s[1:]) }
+
+// about puts a subject before the message.
+func (f Finding) about(subject string) Finding {
+	f.Message = subject + ": " + f.Message
+	return f
+}
+
+// quoted lists names, or says that there are none.
+func quoted(names []string) string {
+	if len(names) == 0 {
+		return "none"
+	}
+	list := make([]string, len(names))
+	for i, name := range names {
+		list[i] = strconv.Quote(name)
+	}
+	return strings.Join(list, ", ")
+}
+
+func count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprintf("%d %s", n, noun)
+}
+
+// word makes text one argument of a command that a user will paste into a shell.
+func word(text string) string {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_./:"
+	if text != "" && strings.Trim(text, plain) == "" {
+		return text
+	}
+	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
+}

@@ -1,0 +1,46 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/reap"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+// countLeftovers does not ask Nomad which are dead: that takes reap two looks and a grace period.
+func (c *consulSide) countLeftovers(ctx context.Context, methods map[widmgr.Kind]string) []Finding {
+	if !c.accepted() || c.holder.standing == aclsOff {
+		return nil
+	}
+	const what = "the tokens and instances that reap would look at"
+	needed := []permission{{Resource: "acl", Access: "read"}, {Resource: "node", Access: "read"}, {Resource: "service", Access: "read"}}
+	_, denied, err := c.authorize(ctx, needed...)
+	if err == nil && len(denied) > 0 {
+		return []Finding{c.lacks(what, joined(denied))}
+	}
+	var inventory reap.Inventory
+	if err == nil {
+		err = reap.CheckConsul(ctx, c.client)
+	}
+	if err == nil {
+		inventory, err = reap.List(ctx, c.client, slices.AppendSeq(reap.DefaultAuthMethods(), maps.Values(methods)))
+	}
+	// A catalog too large for the time limit, or partly hidden, is no fault of the cluster's.
+	if err != nil {
+		fix := "run `consulhook reap`, which only reports unless it is given --apply"
+		if classify(err) == consultoken.CauseTimeout {
+			fix += ", or raise --timeout"
+		}
+		return []Finding{Consul.found(Info, NotChecked, fmt.Sprintf("not checked: %s: %s", what, c.quote(err)), fix)}
+	}
+	fix := NoFix
+	if len(inventory.Tokens)+len(inventory.Instances) > 0 {
+		fix = "run `consulhook reap` to see which of them outlived their allocation"
+	}
+	return []Finding{Consul.found(Info, Leftovers, fmt.Sprintf("reap would look at %s and %s, those of live allocations included",
+		count(len(inventory.Tokens), "login token"), count(len(inventory.Instances), "service instance")), fix)}
+}

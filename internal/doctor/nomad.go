@@ -1,0 +1,205 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/go-jose/go-jose/v4"
+	"github.com/go-jose/go-jose/v4/jwt"
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+const oldestNomad = "1.7"
+
+type nomadSide struct {
+	side
+	client *api.Client
+	// consul is the agent's block for its default cluster, if the token may read it.
+	consul *consulBlock
+	signs  signing
+}
+
+// signing is what is known of the JWTs that Nomad signs.
+type signing struct {
+	// keys is empty if Nomad gave none.
+	keys []jose.JSONWebKey
+	// issuer is nil if it is not known, and empty if Nomad sets none.
+	issuer *string
+	// defaults is nil if they are not known. A kind that has none is nil in it.
+	defaults map[widmgr.Kind]*defaultIdentity
+}
+
+type defaultIdentity struct {
+	Audience []string
+	TTL      time.Duration
+}
+
+type consulBlock struct {
+	Name                                              string
+	ServiceIdentity, TaskIdentity                     *defaultIdentity
+	ServiceIdentityAuthMethod, TaskIdentityAuthMethod string
+}
+
+func newNomadSide(hidden *secrets, lookupFile string) *nomadSide {
+	n := &nomadSide{side: side{system: Nomad, hidden: hidden, credential: fromVariable(Nomad, nomadTokenVariable, hidden)}}
+	n.server = n
+	n.credential.addLookupFile(Nomad, lookupFile, hidden)
+	n.endpoint = endpoint{api.DefaultConfig().Address, nomadAddressVariable}
+	if !slices.ContainsFunc([]string{"http://", "https://", "unix://"}, func(scheme string) bool { return strings.HasPrefix(strings.ToLower(n.endpoint.url), scheme) }) {
+		n.setup = errors.New("the address must begin with http://, https:// or unix://")
+		return n
+	}
+	if n.client, n.setup = clients.Nomad(); n.setup == nil {
+		n.client.SetSecretID(sendable(n.credential.secret))
+	}
+	return n
+}
+
+func (n *nomadSide) close() {
+	if n.client != nil {
+		n.client.Close()
+	}
+}
+
+func getNomad[T any](ctx context.Context, n *nomadSide, path string, options api.QueryOptions) (result T, err error) {
+	_, err = n.client.Raw().Query(path, &result, options.WithContext(ctx))
+	return result, err
+}
+
+func (n *nomadSide) examine(ctx context.Context) []Finding {
+	findings := n.connect(ctx)
+	if !n.answers {
+		return findings
+	}
+	return append(findings, together(ctx, n.readAgent, n.readKeys, n.readIssuer)...)
+}
+
+// leader reads stale, since Nomad otherwise holds the request while it has none.
+func (n *nomadSide) leader(ctx context.Context) (string, error) {
+	return getNomad[string](ctx, n, "/v1/status/leader", api.QueryOptions{AllowStale: true})
+}
+
+func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (holder, error) {
+	if unsendable(secret) {
+		return holder{standing: unknown}, nil
+	}
+	token, err := getNomad[api.ACLToken](ctx, n, "/v1/acl/token/self", api.QueryOptions{AuthToken: secret.Reveal()})
+	answer, _ := errors.AsType[api.UnexpectedResponseError](err)
+	says := func(texts ...string) bool {
+		return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(answer.Body(), text) })
+	}
+	denied := classify(err) == consultoken.CausePermissionDenied
+	switch {
+	case token.AccessorID == "acls-disabled" || says("ACL support disabled"):
+		return holder{standing: aclsOff}, nil
+	case token.AccessorID == "anonymous":
+		return holder{standing: anonymous}, nil
+	case err == nil:
+		return holder{valid, token.AccessorID, describe(token.AccessorID, token.ExpirationTime, "type "+token.Type,
+			grant("policies", token.Policies, strings.Clone),
+			grant("roles", token.Roles, func(role *api.ACLTokenRoleLink) string { return role.Name }),
+		)}, nil
+	case secret.Reveal() == "" && (denied || says("ACL token not found")):
+		if answer.StatusCode() == http.StatusUnauthorized {
+			return holder{standing: shutOut}, nil
+		}
+		return holder{standing: anonymous}, nil
+	case says("token expired", "token is expired"):
+		return holder{standing: expired}, nil
+	case denied || says("ACL token not found", "signed token", "invalid signature", "no such key", "not found in keyring", "allocation is terminal", "allocation does not exist"):
+		return n.identifyWorkload(ctx, secret)
+	}
+	return holder{}, err
+}
+
+// identifyWorkload asks again, since a workload identity is valid but no token.
+func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Secret) (holder, error) {
+	var claims widmgr.Claims
+	signed, err := jwt.ParseSigned(secret.Reveal(), []jose.SignatureAlgorithm{jose.RS256, jose.EdDSA})
+	if err != nil || signed.UnsafeClaimsWithoutVerification(&claims) != nil {
+		return holder{standing: unknown}, nil
+	}
+	policies, err := getNomad[[]api.ACLPolicyListStub](ctx, n, "/v1/acl/policies", api.QueryOptions{AuthToken: secret.Reveal()})
+	switch denied := classify(err) == consultoken.CausePermissionDenied; {
+	case denied && claims.Expiry != nil && claims.Expiry.Time().Before(time.Now()):
+		return holder{standing: expired}, nil
+	case denied:
+		return holder{standing: unknown}, nil
+	case err != nil:
+		return holder{}, err
+	}
+	return holder{standing: valid, description: fmt.Sprintf("the workload identity of %q in job %q of namespace %q; policies %s",
+		claims.Task+claims.Service, claims.JobID, claims.Namespace,
+		quoted(mapped(policies, func(policy api.ACLPolicyListStub) string { return policy.Name })))}, nil
+}
+
+func (n *nomadSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
+	tokens, err := getNomad[[]listedToken](ctx, n, "/v1/acl/tokens", api.QueryOptions{AuthToken: secret.Reveal()})
+	return mapped(tokens, listedToken.accessor), err
+}
+
+func (n *nomadSide) readAgent(ctx context.Context) []Finding {
+	if !n.accepted() {
+		return nil
+	}
+	agent, err := getNomad[struct {
+		Config struct {
+			Version struct{ Version string }
+			Server  struct{ Enabled bool }
+			Consuls []consulBlock
+		}
+	}](ctx, n, "/v1/agent/self", api.QueryOptions{})
+	if err != nil {
+		return []Finding{n.unchecked("Nomad's version, default identities and auth method names", "agent:read", err)}
+	}
+	findings := []Finding{n.checkVersion(agent.Config.Version.Version, oldestNomad, "workload identities for Consul")}
+	index := slices.IndexFunc(agent.Config.Consuls, func(block consulBlock) bool { return block.Name == consultoken.DefaultCluster })
+	if index < 0 {
+		return findings
+	}
+	n.consul = &agent.Config.Consuls[index]
+	if !agent.Config.Server.Enabled {
+		return append(findings, Nomad.found(Info, NotChecked,
+			"not checked, as the agent is no server: the default identities", "to check that too, set NOMAD_ADDR to a server's address"))
+	}
+	n.signs.defaults = map[widmgr.Kind]*defaultIdentity{widmgr.KindService: n.consul.ServiceIdentity, widmgr.KindTask: n.consul.TaskIdentity}
+	for _, kind := range kinds {
+		if n.signs.defaults[kind] == nil {
+			findings = append(findings, Nomad.found(Warning, NoDefaultIdentity,
+				fmt.Sprintf("the server has no %s_identity, so a %[1]s gets a Consul token of its own only if its job gives it an identity", kind), addDefaultIdentity(kind)))
+		}
+	}
+	return findings
+}
+
+func addDefaultIdentity(kind widmgr.Kind) string {
+	return fmt.Sprintf(`add a %s_identity block with aud = ["consul.io"] and ttl = "1h" to the consul block of every Nomad server, and restart them`, kind)
+}
+
+func (n *nomadSide) readKeys(ctx context.Context) []Finding {
+	set, err := getNomad[jose.JSONWebKeySet](ctx, n, "/.well-known/jwks.json", api.QueryOptions{AllowStale: true})
+	// The keys are public. Where a socket refuses them, the token's fault is already reported.
+	if err != nil && n.accepted() {
+		return []Finding{n.failure("reading the signing keys", err)}
+	}
+	n.signs.keys = set.Keys
+	return nil
+}
+
+func (n *nomadSide) readIssuer(ctx context.Context) []Finding {
+	discovery, err := getNomad[oidcDiscovery](ctx, n, discoveryPath, api.QueryOptions{})
+	// Nomad serves the document only if it has an oidc_issuer.
+	if err == nil || clients.NomadStatus(err) == http.StatusNotFound {
+		n.signs.issuer = &discovery.Issuer
+	}
+	return nil
+}

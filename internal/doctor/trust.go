@@ -1,0 +1,254 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+var kinds = []widmgr.Kind{widmgr.KindService, widmgr.KindTask}
+
+// trust is both sides of a login: what Nomad signs, and what Consul makes of it.
+type trust struct {
+	signs signing
+	// methods is nil if Consul did not show them.
+	methods map[widmgr.Kind]*method
+	// unseen is then why not.
+	unseen Finding
+}
+
+// method is an auth method and what goes with it.
+type method struct {
+	name string
+	// stored is nil if it does not exist.
+	stored *api.ACLAuthMethod
+	config workloadauth.JWTConfig
+	rules  []rule
+	// existing holds the roles and policies by their lower-case names, as Consul finds them.
+	existing map[api.BindingRuleBindType]map[string]bool
+	// fatal is why it refuses every login, if it does.
+	fatal *Finding
+}
+
+func (m *method) String() string { return fmt.Sprintf("auth method %q", m.name) }
+
+// edit says how to change a field of the method's Config.
+func (m *method) edit(change string) string {
+	return fmt.Sprintf("%s in the Config that `consul acl auth-method read -name %s` shows, and write it back with `consul acl auth-method update -name %[2]s -config @FILE`", change, word(m.name))
+}
+
+func methodNames(nomad *nomadSide, options Options) map[widmgr.Kind]string {
+	block := cmp.Or(nomad.consul, &consulBlock{})
+	return map[widmgr.Kind]string{
+		widmgr.KindService: cmp.Or(options.ServiceAuthMethod, block.ServiceIdentityAuthMethod, hooks.DefaultAuthMethod),
+		widmgr.KindTask:    cmp.Or(options.TaskAuthMethod, block.TaskIdentityAuthMethod, hooks.DefaultAuthMethod),
+	}
+}
+
+func readTrust(ctx context.Context, consul *consulSide, nomad *nomadSide, options Options) (trust, []Finding) {
+	t := trust{signs: nomad.signs}
+	t.unseen = Job.found(Info, NotChecked, "not checked, as Consul's binding rules could not be read: what each login would get", "follow the fixes for Consul, and run doctor again")
+	if !consul.accepted() || consul.holder.standing == aclsOff {
+		return t, nil
+	}
+	names, byName := methodNames(nomad, options), map[string]*method{}
+	for _, name := range names {
+		byName[name] = &method{name: name}
+	}
+	methods := slices.SortedFunc(maps.Values(byName), func(a, b *method) int { return cmp.Compare(a.name, b.name) })
+	for _, m := range methods {
+		if err := consul.readMethod(ctx, m, options.PlanJob != nil); err != nil {
+			if classify(err) == consultoken.CausePermissionDenied {
+				t.unseen = consul.lacks("what each login would get", "acl:read")
+				t.unseen.System = Job
+			}
+			return t, []Finding{consul.unchecked("the auth method and its binding rules", "acl:read", err)}
+		}
+	}
+	t.methods = map[widmgr.Kind]*method{}
+	for kind, name := range names {
+		t.methods[kind] = byName[name]
+	}
+	return t, together(ctx, mapped(methods, func(m *method) func(context.Context) []Finding {
+		return func(ctx context.Context) []Finding { return t.checkMethod(ctx, m, nomad.consul) }
+	})...)
+}
+
+func (c *consulSide) readMethod(ctx context.Context, m *method, withTargets bool) (err error) {
+	var own consultoken.Secret
+	m.stored, err = askConsul(ctx, c, own, func(client *api.Client, options *api.QueryOptions) (*api.ACLAuthMethod, *api.QueryMeta, error) {
+		return client.ACL().AuthMethodRead(m.name, options)
+	})
+	if err != nil || m.stored == nil || m.stored.Type != "jwt" {
+		return err
+	}
+	if m.config, err = workloadauth.ConfigOf(m.stored); err != nil {
+		return err
+	}
+	rules, err := askConsul(ctx, c, own, func(client *api.Client, options *api.QueryOptions) ([]*api.ACLBindingRule, *api.QueryMeta, error) {
+		return client.ACL().BindingRuleList(m.name, options)
+	})
+	if err != nil {
+		return err
+	}
+	slices.SortFunc(rules, func(a, b *api.ACLBindingRule) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
+	m.rules, m.existing = mapped(rules, newRule), map[api.BindingRuleBindType]map[string]bool{}
+	for bindType, path := range map[api.BindingRuleBindType]string{api.BindingRuleBindTypeRole: "/v1/acl/roles", api.BindingRuleBindTypePolicy: "/v1/acl/policies"} {
+		if !withTargets || !slices.ContainsFunc(m.rules, func(r rule) bool { return r.BindType == bindType }) {
+			continue
+		}
+		targets, err := getConsul[[]struct{ Name string }](ctx, c, path, own)
+		if err != nil {
+			return err
+		}
+		m.existing[bindType] = map[string]bool{}
+		for _, target := range targets {
+			m.existing[bindType][strings.ToLower(target.Name)] = true
+		}
+	}
+	return nil
+}
+
+func (t trust) checkMethod(ctx context.Context, m *method, agent *consulBlock) []Finding {
+	if m.stored == nil || m.stored.Type != "jwt" {
+		evidence := fmt.Sprintf("Nomad logs in with %q", m.name)
+		if m.stored != nil {
+			evidence += fmt.Sprintf(", whose type is %q where it must be \"jwt\"", m.stored.Type)
+		}
+		m.fatal = new(Consul.explained(Error, consultoken.CauseAuthMethodMissing, evidence))
+		return []Finding{*m.fatal}
+	}
+	findings := slices.Concat(t.checkKeys(ctx, m), t.checkIssuer(m))
+	if index := slices.IndexFunc(findings, func(f Finding) bool { return f.Level == Error }); index >= 0 {
+		m.fatal = new(findings[index])
+	}
+	findings = slices.Concat(findings, t.checkAudiences(m), m.checkMappings(), m.checkTTL(agent), m.checkRules())
+	if len(findings) == 0 {
+		findings = append(findings, Consul.found(Info, Trusted,
+			fmt.Sprintf("%s trusts Nomad's keys, takes the audiences %s, and has %s", m, quoted(m.config.BoundAudiences), count(len(m.rules), "binding rule")), NoFix))
+	}
+	return findings
+}
+
+func (t trust) checkIssuer(m *method) []Finding {
+	if m.config.BoundIssuer == "" || t.signs.issuer == nil || *t.signs.issuer == m.config.BoundIssuer {
+		return nil
+	}
+	signed := "no issuer"
+	if *t.signs.issuer != "" {
+		signed = fmt.Sprintf("the issuer %q", *t.signs.issuer)
+	}
+	finding := Consul.explained(Error, consultoken.CauseJWTClaims, fmt.Sprintf("Nomad signs with %s, and %s demands %q", signed, m, m.config.BoundIssuer))
+	finding.Fix += ": " + m.edit(fmt.Sprintf("set BoundIssuer to %q", *t.signs.issuer))
+	return []Finding{finding}
+}
+
+func (t trust) checkAudiences(m *method) (findings []Finding) {
+	for _, kind := range kinds {
+		if identity := t.signs.defaults[kind]; identity != nil && t.methods[kind] == m {
+			if finding, refused := m.refusesAudience(identity.Audience); refused {
+				findings = append(findings, finding.about(fmt.Sprintf("Nomad's %s_identity", kind)))
+			}
+		}
+	}
+	// Where the defaults cannot be read, they can only be supposed to be the usual ones.
+	if finding, refused := m.refusesAudience([]string{workloadauth.Audience}); refused && t.signs.defaults == nil {
+		finding.Level = Warning
+		findings = append(findings, finding.about("if Nomad's default identities are the usual ones"))
+	}
+	return findings
+}
+
+func (m *method) refusesAudience(signed []string) (Finding, bool) {
+	bound := m.config.BoundAudiences
+	if len(bound)+len(signed) == 0 || slices.ContainsFunc(signed, func(audience string) bool { return slices.Contains(bound, audience) }) {
+		return Finding{}, false
+	}
+	return Consul.explained(Error, consultoken.CauseJWTAudience, fmt.Sprintf("Nomad signs for %s, and %s takes %s", quoted(signed), m, quoted(bound))), true
+}
+
+// checkTTL spares the method of `consulhook exec`, which replaces its tokens in time.
+func (m *method) checkTTL(agent *consulBlock) []Finding {
+	nomadUses := agent != nil && (agent.ServiceIdentityAuthMethod == m.name || agent.TaskIdentityAuthMethod == m.name)
+	if m.stored.MaxTokenTTL == 0 || strings.HasSuffix(m.name, "-exec") && !nomadUses {
+		return nil
+	}
+	return []Finding{Consul.found(Warning, MaxTokenTTL,
+		fmt.Sprintf("%s has a MaxTokenTTL of %s, and stock Nomad never replaces a token: after that time tasks get 403s, and services can no longer be updated or removed", m, m.stored.MaxTokenTTL),
+		fmt.Sprintf("unless every Nomad client runs the hook, save the Config that `consul acl auth-method read -name %s` shows as config.json, and run "+
+			"`consul acl auth-method create -name %[1]s -type jwt -token-locality %s -config @config.json`, which keeps its rules and tokens", word(m.name), word(cmp.Or(m.stored.TokenLocality, "local"))))}
+}
+
+// signedClaims are all that a JWT for Consul may hold.
+var signedClaims = []string{
+	"nomad_namespace", "nomad_job_id", "nomad_allocation_id", "nomad_task", "nomad_service", "consul_namespace",
+	"aud", "exp", "iat", "iss", "jti", "nbf", "sub",
+}
+
+func (m *method) checkMappings() (findings []Finding) {
+	given := map[string]bool{}
+	var mappings, unsigned []string
+	for family, claims := range map[string]map[string]string{valueFamily: m.config.ClaimMappings, listFamily: m.config.ListClaimMappings} {
+		for claim, name := range claims {
+			variable := family + "." + name
+			mappings = append(mappings, claim+" to "+variable)
+			if slices.Contains(signedClaims, claimName(claim)) {
+				given[variable] = true
+			} else {
+				unsigned = append(unsigned, claim)
+			}
+		}
+	}
+	slices.Sort(mappings)
+	slices.Sort(unsigned)
+	var wanting []string
+	for _, r := range m.rules {
+		wanting = append(wanting, slices.DeleteFunc(r.variables(), func(variable string) bool { return given[variable] })...)
+	}
+	sides := fmt.Sprintf("Nomad signs %s, and the method maps %s", strings.Join(signedClaims, ", "), cmp.Or(strings.Join(mappings, ", "), "nothing"))
+	fix := m.edit(`map each claim that the rules use to its own name, as in "ClaimMappings": {"nomad_service": "nomad_service"},`)
+	switch wanting = distinct(wanting); {
+	case len(wanting) > 0:
+		findings = append(findings, Consul.found(Error, ClaimMappings,
+			fmt.Sprintf("the binding rules of %s use %s, which no signed claim is mapped to: %s", m, strings.Join(wanting, ", "), sides), fix))
+	case len(unsigned) > 0:
+		findings = append(findings, Consul.found(Warning, ClaimMappings,
+			fmt.Sprintf("%s maps claims that Nomad does not sign, %s: %s", m, quoted(unsigned), sides), m.edit("correct or remove those mappings")))
+	}
+	return findings
+}
+
+func (m *method) checkRules() (findings []Finding) {
+	if len(m.rules) == 0 {
+		return []Finding{Consul.found(Error, BindingRulesMissing, fmt.Sprintf("%s has no binding rule, so it refuses every login", m),
+			fmt.Sprintf("run %s and %s", createRule(workloadauth.ServiceRule(m.name)), createRule(workloadauth.TaskRule(m.name))))}
+	}
+	first := map[string]string{}
+	for _, r := range m.rules {
+		effect := r.effect()
+		original, repeated := first[effect]
+		if !repeated {
+			first[effect] = r.ID
+			continue
+		}
+		findings = append(findings, Consul.found(Warning, BindingRuleDuplicated,
+			fmt.Sprintf("binding rule %s of %s repeats rule %s (%s), so changing or deleting one leaves the other in force", r.ID, m, original, r),
+			fmt.Sprintf("run `consul acl binding-rule delete -id %s`", word(r.ID))))
+	}
+	return findings
+}
+
+func createRule(r *api.ACLBindingRule) string {
+	return fmt.Sprintf("`consul acl binding-rule create -method %s -bind-type %s -bind-name %s -selector %s`",
+		word(r.AuthMethod), r.BindType, word(r.BindName), word(r.Selector))
+}
