@@ -41,11 +41,11 @@ var explanations = map[Cause]Explanation{
 	},
 	CauseACLsDisabled: {
 		"Consul's ACLs are off",
-		"set acl.enabled = true on every Consul agent, then run `consulhook bootstrap`",
+		"set acl.enabled = true on every Consul agent, then run `consulhook bootstrap --secret-file FILE --out-dir DIR`",
 	},
 	CauseNotBootstrapped: {
 		"Consul's ACLs were never bootstrapped",
-		"run `consulhook bootstrap`",
+		"run `consulhook bootstrap --secret-file FILE --out-dir DIR`",
 	},
 	CauseEnterpriseOnly: {
 		"this Consul has no namespaces or admin partitions",
@@ -69,7 +69,7 @@ var explanations = map[Cause]Explanation{
 	},
 	CauseAuthMethodMissing: {
 		"the auth method does not exist",
-		"create it with `consulhook bootstrap --jwks-url`, or correct service_auth_method and task_auth_method in Nomad's consul block",
+		"create it with `consulhook bootstrap --jwks-url URL --secret-file FILE --out-dir DIR`, or correct service_auth_method and task_auth_method in Nomad's consul block",
 	},
 	CauseNoBinding: {
 		"no binding rule matches the identity, or the role that it binds does not exist",

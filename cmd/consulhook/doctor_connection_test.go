@@ -28,8 +28,8 @@ func (r *doctorRun) refusingAddress() string {
 	return conn.LocalAddr().String()
 }
 
-func (r *doctorRun) rewrite(system doctor.System, path, old, replacement string) {
-	r.proxy(system).Inject(testutil.Match{Path: path}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+func (r *doctorRun) rewriteAgent(system doctor.System, old, replacement string) {
+	r.proxy(system).Inject(testutil.Match{Path: "/v1/agent/self"}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 		reply.Body = strings.ReplaceAll(reply.Body, old, replacement)
 	}))
 }
@@ -67,11 +67,11 @@ func doctorConnectionCases() (cases []doctorCase) {
 		}},
 		{system: doctor.Consul, level: doctor.Error, code: doctor.VersionTooOld, says: []string{"upgrade to Consul 1.8"},
 			cause: func(r *doctorRun) {
-				r.rewrite(doctor.Consul, "/v1/agent/self", `"Version":"`, `"Version":"1.7.3","Was":"`)
+				r.rewriteAgent(doctor.Consul, `"Version":"`, `"Version":"1.7.3","Was":"`)
 			}},
 		{system: doctor.Nomad, level: doctor.Error, code: doctor.VersionTooOld, says: []string{"upgrade to Nomad 1.7"},
 			cause: func(r *doctorRun) {
-				r.rewrite(doctor.Nomad, "/v1/agent/self", `"Version":"`, `"Version":"1.6.10","Was":"`)
+				r.rewriteAgent(doctor.Nomad, `"Version":"`, `"Version":"1.6.10","Was":"`)
 			}},
 	}...)
 }

@@ -81,6 +81,22 @@ func doctorJobCases() []doctorCase {
 			cause: given(doctorJob{group: web}, doctorTrusting(func(m *doctorMethod) { m.rules[0].BindName = "x-${value.nomad_service}" }))},
 		{system: job, level: fault, code: doctor.NoRuleMatches, says: []string{"`value.nomad_service == \"db\"`", `value.nomad_service = "web"`}, then: doctorFixWorks(),
 			cause: given(doctorJob{group: web}, doctorTrusting(func(m *doctorMethod) { m.rules[0].Selector = `value.nomad_service == "db"` }))},
+		{name: "outside the names that bootstrap confines it to", system: job, level: fault, code: doctor.NoRuleMatches,
+			says: []string{`value.nomad_namespace == "default" and value.nomad_service == "web"'`},
+			cause: func(r *doctorRun) {
+				dir := r.t.TempDir()
+				r.set("CONSUL_HTTP_ADDR="+testutil.StartConsul(r.t, testutil.ConsulOptions{NotBootstrapped: true}).Address, "CONSUL_HTTP_TOKEN=")
+				finish(r.t, 0, r.env, "bootstrap", "--secret-file", filepath.Join(dir, "secret"), "--out-dir", dir, "--jwks-url", r.nomad.JWKSURL(),
+					"--service-prefix", "default=shop-", "--exec-token-ttl", "1h")
+				finish(r.t, 0, append(r.env, "CONSUL_HTTP_TOKEN_FILE="+filepath.Join(dir, "nomad-client.token")), append(r.args, "--for", "nomad-client")...)
+				r.set("CONSUL_HTTP_TOKEN_FILE=" + filepath.Join(dir, "secret"))
+				r.add("--task-auth-method", "nomad-workloads-exec")
+				r.job(doctorJob{group: web + "\n" + `service { name = "shop-web" }`})
+			},
+			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
+				must.Eq(r.t, all.of(doctor.Consul), all.of(doctor.Consul).at(info))
+				all.find(r.t, doctor.LoginAllowed, `service identity "shop-web"`)
+			}},
 		{system: job, level: fault, code: doctor.RoleMissing, says: []string{`role "nomad-prod-tasks"`}, then: doctorFixWorks("POLICY", "nomad-default-tasks"),
 			cause: given(doctorJob{namespace: "prod", task: "consul {}"})},
 		{system: job, level: fault, code: doctor.BindName, says: []string{`it gives "my.shop"`},

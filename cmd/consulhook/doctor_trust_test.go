@@ -97,7 +97,7 @@ func doctorTrustCases() []doctorCase {
 			cause: doctorTrusting(func(m *doctorMethod) { m.name, m.ttl = m.name+"-exec", time.Hour })},
 		{system: consul, level: fault, code: doctor.AuthMethodMissing, says: []string{`"absent"`}, cause: func(r *doctorRun) { r.add("--task-auth-method", "absent") }},
 		{name: "the one that Nomad's agent names", system: consul, level: fault, code: doctor.AuthMethodMissing, says: []string{`"theirs"`},
-			cause: func(r *doctorRun) { r.rewrite(doctor.Nomad, "/v1/agent/self", `"nomad-workloads"`, `"theirs"`) }},
+			cause: func(r *doctorRun) { r.rewriteAgent(doctor.Nomad, `"nomad-workloads"`, `"theirs"`) }},
 		{system: consul, level: fault, code: doctor.JWTAudience, says: []string{`Nomad signs for "consul.io"`, `takes "consul.example"`},
 			cause: doctorTrusting(func(m *doctorMethod) { m.config.BoundAudiences = []string{"consul.example"} })},
 		{name: "where Nomad's defaults cannot be read", system: consul, level: warning, code: doctor.JWTAudience, cause: func(r *doctorRun) {
@@ -147,7 +147,7 @@ func doctorTrustCases() []doctorCase {
 		})},
 		{system: doctor.Nomad, level: warning, code: doctor.NoDefaultIdentity, says: []string{"service_identity"}, cause: (*doctorRun).useStrictNomad},
 		{name: "a client agent", system: doctor.Nomad, level: info, code: doctor.NotChecked, says: []string{"no server"},
-			cause: func(r *doctorRun) { r.rewrite(doctor.Nomad, "/v1/agent/self", `"Enabled":true`, `"Enabled":false`) }},
+			cause: func(r *doctorRun) { r.rewriteAgent(doctor.Nomad, `"Enabled":true`, `"Enabled":false`) }},
 
 		{system: consul, level: info, code: doctor.Leftovers, says: []string{"2 login tokens and 1 service instance,"}, cause: func(r *doctorRun) {
 			r.nomad.Run(r.t, doctorJob{group: `service { name = "left" }`, task: "consul {}"}.hcl())

@@ -149,12 +149,12 @@ func (m *method) predict(login hooks.Login, claims widmgr.Claims) Finding {
 		return Job.found(Error, RoleMissing, fmt.Sprintf("%s: Consul has no %s", why, strings.Join(distinct(absent), " and no ")), create).about(refused)
 	case len(gets) == 0:
 		return Job.found(Error, NoRuleMatches, fmt.Sprintf("%s: it has %s, and %s", why, seen, m.noneMatches(unmatched)),
-			"change a selector, or run "+createRule(usualRule(login.Kind, m.name))).about(refused)
+			"change the job to fit a selector; or, to admit it as it is, run "+createRule(m.ruleFor(login.Kind, seen))).about(refused)
 	}
 	message := "its token would get " + strings.Join(distinct(gets), ", ")
 	switch {
 	case login.Kind == widmgr.KindService && !ownName && !opaque:
-		fix := "run " + createRule(workloadauth.ServiceRule(m.name))
+		fix := "run " + createRule(m.ruleFor(login.Kind, seen))
 		if login.Name != strings.ToLower(login.Name) {
 			fix = "write the service's name in lower case"
 		}
@@ -172,11 +172,18 @@ func (m *method) noneMatches(selectors []string) string {
 	return fmt.Sprintf("no selector of %s matches that: %s", m, strings.Join(distinct(selectors), ", "))
 }
 
-func usualRule(kind widmgr.Kind, method string) *api.ACLBindingRule {
+// ruleFor is the usual rule, narrowed so that it undoes no limit on other workloads.
+func (m *method) ruleFor(kind widmgr.Kind, seen fields) *api.ACLBindingRule {
+	usual := workloadauth.TaskRule(m.name)
 	if kind == widmgr.KindService {
-		return workloadauth.ServiceRule(method)
+		usual = workloadauth.ServiceRule(m.name)
 	}
-	return workloadauth.TaskRule(method)
+	for _, name := range []string{"nomad_namespace", "nomad_service"} {
+		if value, mapped := seen.Values[name]; mapped {
+			usual.Selector += fmt.Sprintf(" and %s.%s == %q", valueFamily, name, value)
+		}
+	}
+	return usual
 }
 
 // target names what the rule gives a token.
