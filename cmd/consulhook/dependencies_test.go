@@ -1,0 +1,45 @@
+package main
+
+import (
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/shoenig/test"
+	"github.com/shoenig/test/must"
+)
+
+// A Nomad build inherits whatever the library imports, so each import is a decision.
+func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
+	t.Parallel()
+	const ours = "github.com/consulhook/consulhook/"
+	library := []string{ours + "consultoken", ours + "hooks", ours + "taskenv", ours + "widmgr"}
+	allowed := []string{
+		"github.com/agext/levenshtein",
+		"github.com/cenkalti/backoff/v5",
+		"github.com/go-jose/go-jose/v4",
+		"github.com/hashicorp/consul/api",
+		"github.com/hashicorp/go-hclog",
+		"github.com/hashicorp/go-msgpack/v2",
+		"github.com/hashicorp/net-rpc-msgpackrpc/v2",
+		"github.com/hashicorp/nomad/api",
+		"go.etcd.io/bbolt",
+		"golang.org/x/sync",
+	}
+	for _, system := range []string{"linux", "darwin", "windows"} {
+		list := exec.Command("go", append([]string{"list", "-f", `{{range .Imports}}{{println $.Name .}}{{end}}`}, library...)...)
+		list.Env, list.Stderr = append(os.Environ(), "GOOS="+system), t.Output()
+		imports, err := list.Output()
+		must.NoError(t, err)
+		must.StrContains(t, string(imports), "hooks "+ours+"consultoken")
+		for line := range strings.Lines(string(imports)) {
+			importer, path, _ := strings.Cut(strings.TrimSpace(line), " ")
+			host, _, _ := strings.Cut(path, "/")
+			standard := !strings.Contains(host, ".")
+			inAllowed := slices.ContainsFunc(allowed, func(module string) bool { return strings.HasPrefix(path+"/", module+"/") })
+			test.True(t, standard || inAllowed || slices.Contains(library, path), test.Sprintf("on %s, %s imports %s", system, importer, path))
+		}
+	}
+}
