@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build tools demo test lint
+.PHONY: build tools demo test lint dist install-check
 
 build:
 	go build -o bin/ ./cmd/consulhook
@@ -22,3 +22,14 @@ lint:
 	go build ./...
 	go vet ./...
 	.tools/bin/golangci-lint run ./...
+
+# Only tracked files are shipped: trying an example can leave secrets beside it.
+dist: export VERSION ?= $(shell git describe --tags --always --dirty)
+dist:
+	@scripts/install-tools.sh goreleaser
+	rm -rf .tools/manual
+	git ls-files -z README.md docs examples | git checkout-index -z --stdin --prefix=.tools/manual/
+	.tools/bin/goreleaser release --snapshot --clean --timeout 1h
+
+install-check: tools dist
+	scripts/check-install.sh
