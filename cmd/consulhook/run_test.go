@@ -61,7 +61,11 @@ job %q {
         command = "/bin/sh"
         args    = ["-c", "trap 'while [ -e %s ]; do sleep 0.1; done; exit' INT TERM; while :; do sleep 0.2; done"]
       }
-      consul {}
+      identity {
+        name = "consul_default"
+        aud  = ["consul.io"]
+        ttl  = "1h"
+      }
       service { name = "${NOMAD_TASK_NAME}" }
     }
   }
