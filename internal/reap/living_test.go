@@ -31,7 +31,7 @@ func TestTheLivingStay(t *testing.T) {
 	_, err := w.nomad.Client.Namespaces().Register(&api.Namespace{Name: "secret"}, nil)
 	must.NoError(t, err)
 	live := w.nomad.Run(t, job{id: "shop", namespace: "secret"}.String())
-	living := []string{w.logins.Stamped(t, live.ID, live.NodeID).AccessorID, w.ghost(t, "far", live.ID)}
+	living := []string{w.logins.Stamped(t, live.ID, live.NodeID).AccessorID, w.ghost(t, live.ID)}
 	dead := w.finished(t, "done")
 	sole := Config{SoleCluster: true}
 
@@ -41,7 +41,7 @@ func TestTheLivingStay(t *testing.T) {
 	})
 
 	w.run(t, "a dead and a live allocation share every name", func(t *testing.T, w *world) {
-		theirs := []string{w.logins.Stamped(t, dead.ID, dead.NodeID).AccessorID, w.ghost(t, "far", dead.ID)}
+		theirs := []string{w.logins.Stamped(t, dead.ID, dead.NodeID).AccessorID, w.ghost(t, dead.ID)}
 		const grace = 300 * time.Millisecond
 		report := w.pass(t, Config{Grace: grace})
 		w.expect(t, report, Removed, "complete", theirs...)

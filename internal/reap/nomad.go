@@ -52,6 +52,9 @@ func get[T any](ctx context.Context, n nomad, path string, options api.QueryOpti
 // A proxy's error page may echo the token, which is a UUID or a JWT.
 var secretLike = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|eyJ[\w.-]+`)
 
+// Nomad answers 500 for an allocation that the token may not see, and 1.7 also for a bad token.
+var refusedAs500 = regexp.MustCompile(`Unknown allocation|acl token lookup failed|ACL token not found`)
+
 func (n nomad) failure(doing, needs string, err error) error {
 	if n.region != "" {
 		doing += fmt.Sprintf(" in region %q", n.region)
@@ -61,8 +64,7 @@ func (n nomad) failure(doing, needs string, err error) error {
 		return fmt.Errorf("%s: no usable answer from Nomad: %w; check that it runs, and NOMAD_ADDR and the TLS variables", doing, err)
 	}
 	next := "read the logs of its servers, and of any proxy before them"
-	// Nomad answers 500 for an allocation that the token may not see.
-	if answer.StatusCode() == http.StatusForbidden || strings.Contains(answer.Body(), "Unknown allocation") {
+	if answer.StatusCode() == http.StatusForbidden || refusedAs500.MatchString(answer.Body()) {
 		next = fmt.Sprintf("the Nomad token (NOMAD_TOKEN) is not valid there, or lacks %s; %s", needs, nomadPolicyHint)
 	}
 	return fmt.Errorf("%s: Nomad answered %d %.300q; %s", doing, answer.StatusCode(), secretLike.ReplaceAllString(answer.Body(), "[redacted]"), next)

@@ -177,7 +177,7 @@ func TestRemovingInstances(t *testing.T) {
 
 	w.run(t, "without node:write its token waits", func(t *testing.T, w *world) {
 		allocID, good := uuid.NewString(), w.consulToken
-		ghost, token, other := w.ghost(t, "far", allocID), w.logins.Stamped(t, allocID, "").AccessorID, w.orphan(t)
+		ghost, token, other := w.ghost(t, allocID), w.logins.Stamped(t, allocID, "").AccessorID, w.orphan(t)
 		w.consulToken = w.consul.NewToken(t, `acl = "write"`+"\n"+`node_prefix "" { policy = "read" }`+"\n"+`service_prefix "" { policy = "read" }`)
 		report, err := w.reaper(t, Config{SoleCluster: true}).Pass(t.Context())
 		must.ErrorContains(t, err, "node:write")
@@ -207,12 +207,12 @@ func TestRemovingInstances(t *testing.T) {
 	w.run(t, "it comes back between passes", func(t *testing.T, w *world) {
 		allocID, reaper := uuid.NewString(), w.reaper(t, Config{SoleCluster: true})
 		for range maxTries {
-			id := w.ghost(t, "far", allocID)
+			id := w.ghost(t, allocID)
 			report, err := reaper.Pass(t.Context())
 			must.NoError(t, err)
 			w.expect(t, report, Removed, "", id)
 		}
-		id := w.ghost(t, "far", allocID)
+		id := w.ghost(t, allocID)
 		report, err := reaper.Pass(t.Context())
 		must.Error(t, err)
 		w.expect(t, report, Failed, `keeps coming back on node "far"`, id)

@@ -93,15 +93,15 @@ func (w *world) login(t *testing.T, meta map[string]string) string {
 
 func instanceID(allocID string) string { return "_nomad-task-" + allocID + "-group-web-web-" }
 
-// ghost puts an instance and its check on a node in the catalog that has no agent.
-func (w *world) ghost(t *testing.T, node, allocID string) string {
+// ghost puts an instance and its check in the catalog, on the node "far", which has no agent.
+func (w *world) ghost(t *testing.T, allocID string) string {
 	t.Helper()
 	id := instanceID(allocID)
 	// The client's own type for a check has fields that Consul 1.8 refuses.
 	_, err := w.consul.Client.Raw().Write("/v1/catalog/register", json.RawMessage(fmt.Sprintf(`{
 		"Node": %q, "Address": "127.0.0.1", "Service": {"ID": %q, "Service": "web"},
 		"Check": {"CheckID": %q, "Name": "up", "ServiceID": %[2]q, "Status": "passing"}
-	}`, node, id, "_nomad-check-"+allocID)), nil, nil)
+	}`, "far", id, "_nomad-check-"+allocID)), nil, nil)
 	must.NoError(t, err)
 	return id
 }
