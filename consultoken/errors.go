@@ -21,8 +21,7 @@ type LoginError struct {
 func (e *LoginError) Error() string {
 	message := fmt.Sprintf("no Consul token for %s from auth method %q: %v", e.Key, e.AuthMethod, e.Err)
 	if known, ok := errors.AsType[*consulError](e.Err); ok {
-		explanation := known.cause.Explain()
-		message += fmt.Sprintf("; likely cause: %s; to fix it, %s", explanation.Why, explanation.Fix)
+		message += "; " + known.cause.Explain().String()
 	}
 	return message
 }

@@ -7,6 +7,9 @@ type Explanation struct {
 	Fix string
 }
 
+// String words the explanation as the tail of an error message.
+func (e Explanation) String() string { return "likely cause: " + e.Why + "; to fix it, " + e.Fix }
+
 // Explain returns the explanation that errors and diagnoses share.
 func (c Cause) Explain() Explanation { return explanations[c] }
 

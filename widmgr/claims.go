@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-jose/go-jose/v4"
 	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/hashicorp/nomad/api"
 
@@ -41,6 +42,14 @@ func ClaimsOf(alloc *api.Allocation, handles []Handle, issued time.Time) ([]Clai
 		claims[i] = d.claimsFor(handle, issued)
 	}
 	return claims, nil
+}
+
+// UnverifiedClaims reads the JWT's claims without judging its signature. It gives
+// no reason for a JWT that does not parse, since that could quote it.
+func (j JWT) UnverifiedClaims() (claims Claims, ok bool) {
+	parsed, err := jwt.ParseSigned(j.Reveal(), []jose.SignatureAlgorithm{jose.RS256, jose.ES256, jose.EdDSA})
+	ok = err == nil && parsed.UnsafeClaimsWithoutVerification(&claims) == nil
+	return claims, ok
 }
 
 // writtenHandle is the part of a [Handle] that the job itself holds.

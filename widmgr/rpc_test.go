@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/go-jose/go-jose/v4"
-	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/testutil"
@@ -34,10 +32,8 @@ func claimsOf(t *testing.T, identities []widmgr.Identity) map[widmgr.Handle]widm
 	t.Helper()
 	all := map[widmgr.Handle]widmgr.Claims{}
 	for _, identity := range identities {
-		parsed, err := jwt.ParseSigned(identity.JWT.Reveal(), []jose.SignatureAlgorithm{jose.RS256})
-		must.NoError(t, err)
-		var claims widmgr.Claims
-		must.NoError(t, parsed.UnsafeClaimsWithoutVerification(&claims))
+		claims, ok := identity.JWT.UnverifiedClaims()
+		must.True(t, ok)
 		must.Eq(t, claims.Expiry.Time().Unix(), identity.Expiration.Unix())
 		// What differs from one signing to the next is left out, but for the TTL.
 		*claims.Expiry -= *claims.IssuedAt

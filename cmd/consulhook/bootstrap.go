@@ -11,6 +11,7 @@ import (
 
 	"github.com/consulhook/consulhook/internal/bootstrap"
 	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 type bootstrapFlags struct {
@@ -50,7 +51,7 @@ adopted through --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.`,
 	flags.StringSliceVar(&f.Namespaces, "nomad-namespace", nil, "make a role for this `namespace` (repeatable, or with commas; default: all that Nomad lists)")
 	flags.BoolVar(&f.ConfineServices, "confine-services", false, "let each namespace register only service names that begin with \"NAMESPACE-\"")
 	flags.StringToStringVar(&f.ServicePrefixes, "service-prefix", nil, "give a namespace another prefix, as `namespace=prefix` (repeatable; implies --confine-services)")
-	flags.DurationVar(&f.ExecTokenTTL, "exec-token-ttl", 0, "also set up the auth method "+bootstrap.ExecAuthMethod+", whose tokens expire after this `duration`")
+	flags.DurationVar(&f.ExecTokenTTL, "exec-token-ttl", 0, "also set up the auth method "+workloadauth.ExecMethod+", whose tokens expire after this `duration`")
 	flags.DurationVar(&f.Wait, "wait", time.Minute, "wait this `duration` for a Consul or Nomad that is not ready")
 	flags.BoolVar(&f.DryRun, "dry-run", false, "show what would change, and write nothing")
 	flags.BoolVar(&f.asJSON, "json", false, "print accessor IDs, names and paths as one flat JSON object, and the changes to stderr")

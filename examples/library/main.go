@@ -17,8 +17,6 @@ import (
 	"log"
 	"os"
 
-	"github.com/go-jose/go-jose/v4"
-	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/hooks"
@@ -30,30 +28,34 @@ func main() {
 	if len(os.Args) != 3 {
 		log.Fatal("usage: library ALLOC.json NODE.json")
 	}
-	var alloc api.Allocation
-	var node api.Node
-	check(json.Unmarshal(must(os.ReadFile(os.Args[1])), &alloc))
-	check(json.Unmarshal(must(os.ReadFile(os.Args[2])), &node))
+	alloc, node := read[api.Allocation](os.Args[1]), read[api.Node](os.Args[2])
+	plan, err := hooks.Wanted(alloc, node)
+	check(err)
 
-	key := must(rsa.GenerateKey(rand.Reader, 2048))
-	signer := must(widmgr.NewLocalSigner(key))
-	check(signer.Admit(&alloc))
+	key, err := rsa.GenerateKey(rand.Reader, 2048)
+	check(err)
+	signer, err := widmgr.NewLocalSigner(key)
+	check(err)
+	check(signer.Admit(alloc))
 
-	for _, login := range must(hooks.Wanted(&alloc, &node)).Logins {
-		signed := must(signer.Sign(context.Background(), widmgr.Request{AllocID: alloc.ID, Handles: []widmgr.Handle{login.Handle}}))
-		var claims widmgr.Claims
-		check(must(jwt.ParseSigned(signed[0].JWT.Reveal(), []jose.SignatureAlgorithm{jose.RS256})).Claims(&key.PublicKey, &claims))
+	for _, login := range plan.Logins {
+		signed, err := signer.Sign(context.Background(), widmgr.Request{AllocID: alloc.ID, Handles: []widmgr.Handle{login.Handle}})
+		check(err)
+		claims, _ := signed[0].JWT.UnverifiedClaims()
 		fmt.Printf("%s %q logs in as %q\n", login.Kind, login.Workload, cmp.Or(claims.Service, claims.Task))
 	}
+}
+
+func read[T api.Allocation | api.Node](path string) *T {
+	content, err := os.ReadFile(path)
+	check(err)
+	decoded := new(T)
+	check(json.Unmarshal(content, decoded))
+	return decoded
 }
 
 func check(err error) {
 	if err != nil {
 		log.Fatal(err)
 	}
-}
-
-func must[T any](value T, err error) T {
-	check(err)
-	return value
 }

@@ -127,8 +127,7 @@ func explained(err error) error {
 	case strings.Contains(answer.Body, "MaxTokenTTL"):
 		return fmt.Errorf("%w; choose another --exec-token-ttl", err)
 	}
-	explanation := cause.Explain()
-	return fmt.Errorf("%w; likely cause: %s; to fix it, %s", err, explanation.Why, explanation.Fix)
+	return fmt.Errorf("%w; %s", err, cause.Explain())
 }
 
 // awaitACLs waits until Consul has a leader and its ACL system answers.

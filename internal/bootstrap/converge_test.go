@@ -15,6 +15,7 @@ import (
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -199,7 +200,7 @@ func TestGrants(t *testing.T) {
 		}
 	})
 	t.Run("exec's tokens expire", func(t *testing.T) {
-		token, err := s.login(t, ExecAuthMethod, "a", "")
+		token, err := s.login(t, workloadauth.ExecMethod, "a", "")
 		must.NoError(t, err)
 		must.Eq(t, 5*time.Minute, token.ExpirationTime.Sub(token.CreateTime))
 		must.Eq(t, "nomad-a-tasks", token.Roles[0].Name)
@@ -230,7 +231,7 @@ func TestConfinement(t *testing.T) {
 	namespaces := append(slices.Clone(s.Namespaces), "unlisted")
 	check := func() {
 		t.Helper()
-		for _, method := range []string{workloads, ExecAuthMethod} {
+		for _, method := range []string{workloads, workloadauth.ExecMethod} {
 			for service, owner := range owners {
 				for _, namespace := range namespaces {
 					_, err := s.login(t, method, namespace, service)
@@ -248,7 +249,7 @@ func TestConfinement(t *testing.T) {
 	s.ConfineServices, s.ServicePrefixes, s.ExecTokenTTL = true, map[string]string{"team": "t_", "default": ""}, 0
 	must.StrContains(t, warnings(s.mustRun(t)), `begin with "a-b-" belong to namespace "a-b", so namespace "a" cannot`)
 	check()
-	must.Eq(t, time.Hour, ok(s.admin(t).AuthMethodRead(ExecAuthMethod, nil))(t).MaxTokenTTL)
+	must.Eq(t, time.Hour, ok(s.admin(t).AuthMethodRead(workloadauth.ExecMethod, nil))(t).MaxTokenTTL)
 	_, err := s.login(t, workloads, "a", "")
 	must.NoError(t, err)
 

@@ -13,8 +13,6 @@ import (
 // find their objects by it, so none of it may change.
 
 const (
-	// ExecAuthMethod is the auth method whose tokens expire.
-	ExecAuthMethod = "nomad-workloads-exec"
 	// ReapPolicy is the policy for a token of `consulhook reap`.
 	ReapPolicy = namePrefix + "reap"
 

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -16,8 +15,6 @@ import (
 	"github.com/consulhook/consulhook/internal/clients"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 )
-
-const nomadTimeout = 20 * time.Second
 
 // namespaces returns, sorted, those that the operator named, or else Nomad's.
 func (r *run) namespaces(ctx context.Context) ([]string, error) {
@@ -30,19 +27,12 @@ func (r *run) namespaces(ctx context.Context) ([]string, error) {
 	}
 	defer nomad.Close()
 	var listed []*api.Namespace
-	var self *api.ACLToken
 	mayPass := func(err error) bool {
 		status := clients.NomadStatus(err)
 		return status == 0 || status >= http.StatusInternalServerError
 	}
 	err = r.patiently(ctx, "Nomad", mayPass, func() (err error) {
-		ctx, cancel := context.WithTimeout(ctx, nomadTimeout)
-		defer cancel()
-		options := new(api.QueryOptions).WithContext(ctx)
-		if listed, _, err = nomad.Namespaces().List(options); err == nil {
-			// It fails where ACLs are off, and only decides about a warning.
-			self, _, _ = nomad.ACLTokens().Self(options)
-		}
+		listed, _, err = clients.NomadGet[[]*api.Namespace](ctx, nomad, "/v1/namespaces", api.QueryOptions{})
 		return err
 	})
 	if err == nil && len(listed) == 0 {
@@ -55,7 +45,8 @@ func (r *run) namespaces(ctx context.Context) ([]string, error) {
 	for _, namespace := range listed {
 		names = append(names, namespace.Name)
 	}
-	if self != nil && self.Type != "management" && self.AccessorID != "acls-disabled" {
+	self, _, err := clients.NomadGet[api.ACLToken](ctx, nomad, "/v1/acl/token/self", api.QueryOptions{})
+	if self.Type != "management" && !clients.NomadACLsOff(self, err) {
 		r.warn("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", "))
 	}
 	return distinct(names), checkNamespaces(names)

@@ -40,7 +40,7 @@ type Options struct {
 	// entry in ServicePrefixes, or else with its own name and a dash.
 	ConfineServices bool
 	ServicePrefixes map[string]string
-	// ExecTokenTTL, unless 0, is the MaxTokenTTL of [ExecAuthMethod].
+	// ExecTokenTTL, unless 0, is the MaxTokenTTL of [workloadauth.ExecMethod].
 	ExecTokenTTL time.Duration
 
 	// Wait limits for how long a server that is not ready is tried again.

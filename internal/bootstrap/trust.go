@@ -65,7 +65,7 @@ func (r *run) trustNomad(ctx context.Context, jwksCA string) error {
 	}
 	r.Outputs["auth_method"] = hooks.DefaultAuthMethod
 	if r.ExecTokenTTL != 0 {
-		r.Outputs["exec_auth_method"] = ExecAuthMethod
+		r.Outputs["exec_auth_method"] = workloadauth.ExecMethod
 	}
 	return nil
 }
@@ -75,7 +75,7 @@ func (r *run) readMethods(ctx context.Context, jwksCA string) ([]method, error) 
 	config := workloadauth.NomadConfig()
 	config.JWKSURL, config.JWKSCACert = r.JWKSURL, jwksCA
 	var methods []method
-	for _, name := range []string{hooks.DefaultAuthMethod, ExecAuthMethod} {
+	for _, name := range []string{hooks.DefaultAuthMethod, workloadauth.ExecMethod} {
 		var m method
 		var err error
 		if m.want, err = config.Method(name); err != nil {
@@ -94,7 +94,7 @@ func (r *run) readMethods(ctx context.Context, jwksCA string) ([]method, error) 
 			continue
 		}
 		m.want.Description = marked("Nomad workload identities")
-		if name == ExecAuthMethod {
+		if name == workloadauth.ExecMethod {
 			m.want.Description, m.want.MaxTokenTTL = marked("Nomad workload identities, for tokens that expire"), r.ExecTokenTTL
 			if r.ExecTokenTTL == 0 {
 				if m.have == nil {

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/go-jose/go-jose/v4"
-	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -71,7 +70,7 @@ func (n *nomadSide) close() {
 }
 
 func getNomad[T any](ctx context.Context, n *nomadSide, path string, options api.QueryOptions) (result T, err error) {
-	_, err = n.client.Raw().Query(path, &result, options.WithContext(ctx))
+	result, _, err = clients.NomadGet[T](ctx, n.client, path, options)
 	return result, err
 }
 
@@ -99,7 +98,7 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 	}
 	denied := classify(err) == consultoken.CausePermissionDenied
 	switch {
-	case token.AccessorID == "acls-disabled" || says("ACL support disabled"):
+	case clients.NomadACLsOff(token, err):
 		return holder{standing: aclsOff}, nil
 	case token.AccessorID == "anonymous":
 		return holder{standing: anonymous}, nil
@@ -123,9 +122,8 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 
 // identifyWorkload asks again, since a workload identity is valid but no token.
 func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Secret) (holder, error) {
-	var claims widmgr.Claims
-	signed, err := jwt.ParseSigned(secret.Reveal(), []jose.SignatureAlgorithm{jose.RS256, jose.EdDSA})
-	if err != nil || signed.UnsafeClaimsWithoutVerification(&claims) != nil {
+	claims, ok := widmgr.NewJWT(secret.Reveal()).UnverifiedClaims()
+	if !ok {
 		return holder{standing: unknown}, nil
 	}
 	policies, err := getNomad[[]api.ACLPolicyListStub](ctx, n, "/v1/acl/policies", api.QueryOptions{AuthToken: secret.Reveal()})

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -19,10 +20,7 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-const (
-	requestTimeout = 20 * time.Second
-	blockingWait   = time.Minute
-)
+const blockingWait = time.Minute
 
 var (
 	errUnknownAlloc = errors.New("Nomad does not know the allocation")
@@ -46,9 +44,7 @@ func connect(ctx context.Context, dataDir string) (*localNomad, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	if n.node, _, err = client.Nodes().Info(nodeID, new(api.QueryOptions).WithContext(ctx)); err != nil {
+	if n.node, _, err = clients.NomadGet[*api.Node](ctx, client, "/v1/node/"+url.PathEscape(nodeID), api.QueryOptions{}); err != nil {
 		return nil, fmt.Errorf("reading this node from Nomad at %s: %w; check NOMAD_ADDR, and that NOMAD_TOKEN has node:read", client.Address(), err)
 	}
 	return n, nil
@@ -71,9 +67,7 @@ func (n *localNomad) fullID(ctx context.Context, prefix string) (string, error) 
 	if len(prefix) == fullLength {
 		return prefix, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	allocs, _, err := n.client.Nodes().Allocations(n.node.ID, new(api.QueryOptions).WithContext(ctx))
+	allocs, _, err := clients.NomadGet[[]struct{ ID string }](ctx, n.client, "/v1/node/"+url.PathEscape(n.node.ID)+"/allocations", api.QueryOptions{})
 	if err != nil {
 		return "", fmt.Errorf("listing this node's allocations in Nomad: %w", err)
 	}
@@ -91,15 +85,13 @@ func (n *localNomad) fullID(ctx context.Context, prefix string) (string, error) 
 
 // alloc blocks until the allocation is newer than index, unless that is 0.
 func (n *localNomad) alloc(ctx context.Context, id string, index uint64) (*api.Allocation, error) {
-	timeout := requestTimeout
+	options := api.QueryOptions{WaitIndex: index}
 	if index > 0 {
-		timeout += blockingWait
+		options.WaitTime = blockingWait
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	alloc, _, err := n.client.Allocations().Info(id, (&api.QueryOptions{WaitIndex: index, WaitTime: blockingWait}).WithContext(ctx))
+	alloc, _, err := clients.NomadGet[*api.Allocation](ctx, n.client, "/v1/allocation/"+url.PathEscape(id), options)
 	switch {
-	case clients.AllocNotFound(err):
+	case clients.NomadNotFound(err, "alloc"):
 		return nil, fmt.Errorf("%w %s", errUnknownAlloc, id)
 	case err != nil:
 		return nil, fmt.Errorf("reading allocation %s from Nomad, which needs read-job in its namespace: %w", id, err)
@@ -157,7 +149,8 @@ func (n *localNomad) signer(alloc *api.Allocation, address string, useTLS bool) 
 
 func (s leaderSigner) Sign(ctx context.Context, req widmgr.Request) ([]widmgr.Identity, error) {
 	if s.Address == "" {
-		if _, err := s.client.Raw().Query("/v1/status/leader", &s.Address, (&api.QueryOptions{Region: s.Region}).WithContext(ctx)); err != nil {
+		var err error
+		if s.Address, _, err = clients.NomadGet[string](ctx, s.client, "/v1/status/leader", api.QueryOptions{Region: s.Region}); err != nil {
 			return nil, fmt.Errorf("asking Nomad for its leader's RPC address, in want of --nomad-rpc: %w", err)
 		}
 	}

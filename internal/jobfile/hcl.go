@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,7 +47,7 @@ func parseHCL(ctx context.Context, path, text string, variables Variables) (*api
 		return nil, fmt.Errorf("HCL needs Nomad to parse it, and %w", missing)
 	}
 	job, err := parseWithServer(ctx, text, variables)
-	if err != nil && clients.NomadStatus(err) != 400 {
+	if err != nil && clients.NomadStatus(err) != http.StatusBadRequest {
 		return nil, fmt.Errorf("the server at NOMAD_ADDR did not parse it (%w), and %w", err, missing)
 	}
 	return job, err
@@ -139,7 +140,7 @@ func parseWithServer(ctx context.Context, text string, variables Variables) (*ap
 	var job api.Job
 	request := &api.JobsParseRequest{JobHCL: text, Variables: assignments.String()}
 	if _, err := client.Raw().Write("/v1/jobs/parse", request, &job, new(api.WriteOptions).WithContext(ctx)); err != nil {
-		return nil, err
+		return nil, clients.NomadError(err)
 	}
 	return &job, nil
 }

@@ -39,7 +39,7 @@ func consulError(doing, needs string, err error) error {
 	case consultoken.CauseTokenNotFound:
 		return fmt.Errorf("%s: %w; %s; set CONSUL_HTTP_TOKEN to one that has %s", doing, err, cause.Explain().Why, needs)
 	default:
-		return fmt.Errorf("%s: %w; %s; %s", doing, err, cause.Explain().Why, cause.Explain().Fix)
+		return fmt.Errorf("%s: %w; %s", doing, err, cause.Explain())
 	}
 }
 

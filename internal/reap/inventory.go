@@ -18,6 +18,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 // MaxInFlight is how many requests a pass sends to Consul at a time.
@@ -25,7 +26,7 @@ const MaxInFlight = 32
 
 // DefaultAuthMethods returns the auth methods of the hook and of `consulhook exec`.
 func DefaultAuthMethods() []string {
-	return []string{hooks.DefaultAuthMethod, hooks.DefaultAuthMethod + "-exec"}
+	return []string{hooks.DefaultAuthMethod, workloadauth.ExecMethod}
 }
 
 // Token is a token that a login gave.

@@ -179,7 +179,7 @@ func TestTheLivingStay(t *testing.T) {
 		w.orphan(t)
 		w.toNomad.Heal()
 		report, err := w.before(t, w.toNomad, secondLook, sole, func() {
-			await(true, func(_ *api.Allocation, err error) bool { return clients.AllocNotFound(err) })
+			await(true, func(_ *api.Allocation, err error) bool { return clients.NomadNotFound(err, "alloc") })
 		})
 		must.NoError(t, err)
 		w.expect(t, report, Suspected, "only at the second look", token.AccessorID)

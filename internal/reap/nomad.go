@@ -18,7 +18,6 @@ import (
 )
 
 const (
-	nomadTimeout    = 20 * time.Second
 	nomadInFlight   = 32
 	nomadPolicyHint = "give it the policy in examples/reap/nomad-policy.hcl"
 	needsReadJob    = `read-job on namespace "*"`
@@ -38,19 +37,15 @@ func (n nomad) in(region string) nomad {
 }
 
 // get never allows a stale read, and never inherits NOMAD_NAMESPACE.
-func get[T any](ctx context.Context, n nomad, path string, options api.QueryOptions) (result T, meta *api.QueryMeta, err error) {
+func get[T any](ctx context.Context, n nomad, path string, options api.QueryOptions) (T, *api.QueryMeta, error) {
 	ctx, cancel := context.WithTimeout(ctx, n.timeout)
 	defer cancel()
 	options.Region = n.region
 	if options.Namespace == "" {
 		options.Namespace = api.AllNamespacesNamespace
 	}
-	meta, err = n.client.Raw().Query(path, &result, options.WithContext(ctx))
-	return result, meta, err
+	return clients.NomadGet[T](ctx, n.client, path, options)
 }
-
-// A proxy's error page may echo the token, which is a UUID or a JWT.
-var secretLike = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|eyJ[\w.-]+`)
 
 // Nomad answers 500 for an allocation that the token may not see, and 1.7 also for a bad token.
 var refusedAs500 = regexp.MustCompile(`Unknown allocation|acl token lookup failed|ACL token not found`)
@@ -67,13 +62,13 @@ func (n nomad) failure(doing, needs string, err error) error {
 	if answer.StatusCode() == http.StatusForbidden || refusedAs500.MatchString(answer.Body()) {
 		next = fmt.Sprintf("the Nomad token (NOMAD_TOKEN) is not valid there, or lacks %s; %s", needs, nomadPolicyHint)
 	}
-	return fmt.Errorf("%s: Nomad answered %d %.300q; %s", doing, answer.StatusCode(), secretLike.ReplaceAllString(answer.Body(), "[redacted]"), next)
+	return fmt.Errorf("%s: %w; %s", doing, err, next)
 }
 
 // CheckNomad returns nil if every region answers, and the client's token sees
 // all namespaces and nodes in each. Its error names the missing permission.
 func CheckNomad(ctx context.Context, client *api.Client) error {
-	_, err := nomad{client: client, timeout: nomadTimeout}.visibleRegions(ctx)
+	_, err := nomad{client: client, timeout: clients.NomadTimeout}.visibleRegions(ctx)
 	return err
 }
 
@@ -118,10 +113,9 @@ type nomadRules struct {
 // checkToken reads the token's policies, since a list gives no sign of what it leaves out.
 func (n nomad) checkToken(ctx context.Context) error {
 	const doing, needs = "checking the token's permissions", needsReadJob + " and " + needsNodeRead
-	self, _, err := get[struct{ AccessorID, Type string }](ctx, n, "/v1/acl/token/self", api.QueryOptions{})
+	self, _, err := get[api.ACLToken](ctx, n, "/v1/acl/token/self", api.QueryOptions{})
 	switch status := clients.NomadStatus(err); {
-	case err == nil && (self.Type == "management" || self.AccessorID == "acls-disabled"),
-		status == http.StatusBadRequest && strings.Contains(err.Error(), "ACL support disabled"):
+	case err == nil && self.Type == "management", clients.NomadACLsOff(self, err):
 		return nil
 	// A workload identity has policies, but is no token.
 	case err != nil && status != http.StatusNotFound:

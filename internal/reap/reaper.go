@@ -13,6 +13,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/clients"
 )
 
 // Config says what a [Reaper] looks at, and how far it may go.
@@ -48,7 +49,7 @@ type Reaper struct {
 func New(config Config) *Reaper {
 	return &Reaper{
 		config:   config,
-		nomad:    nomad{client: config.Nomad, timeout: nomadTimeout},
+		nomad:    nomad{client: config.Nomad, timeout: clients.NomadTimeout},
 		log:      cmp.Or(config.Logger, hclog.NewNullLogger()),
 		limiter:  rate.NewLimiter(cmp.Or(rate.Limit(config.Rate), rate.Inf), 1),
 		removals: map[key]removalCount{},

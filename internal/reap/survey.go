@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/http"
 	"net/url"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/hashicorp/go-hclog"
@@ -135,7 +133,7 @@ func (s *survey) askAboutUnlisted(ctx context.Context, inventory Inventory) erro
 func (s *survey) askAbout(ctx context.Context, id string) error {
 	for _, region := range s.regions {
 		alloc, _, err := get[allocation](ctx, s.nomad.in(region), "/v1/allocation/"+id, api.QueryOptions{})
-		if clients.AllocNotFound(err) {
+		if clients.NomadNotFound(err, "alloc") {
 			continue
 		}
 		if err == nil && alloc.ID != id {
@@ -180,7 +178,7 @@ func (s *survey) readProofs(ctx context.Context, n nomad, consulNodes bool) erro
 	return forEach(ctx, nomadInFlight, nodes, func(ctx context.Context, listed node) error {
 		defer progress.step()
 		full, _, err := get[node](ctx, n, "/v1/node/"+url.PathEscape(listed.ID), api.QueryOptions{})
-		if notFound(err, "node") {
+		if clients.NomadNotFound(err, "node") {
 			return nil
 		}
 		if err != nil {
@@ -191,10 +189,6 @@ func (s *survey) readProofs(ctx context.Context, n nomad, consulNodes bool) erro
 		s.consulNodes[newConsulNode(full.Attributes["consul.datacenter"], full.Attributes["unique.consul.name"])] = true
 		return nil
 	})
-}
-
-func notFound(err error, what string) bool {
-	return clients.NomadStatus(err) == http.StatusNotFound && strings.Contains(err.Error(), what+" not found")
 }
 
 // readNames finds out which names the live allocations could have asked stock Nomad for.
@@ -221,7 +215,7 @@ func (s *survey) readNames(ctx context.Context) error {
 
 func (n nomad) readAsks(ctx context.Context, id string) ([]ask, error) {
 	alloc, _, err := get[api.Allocation](ctx, n, "/v1/allocation/"+url.PathEscape(id), api.QueryOptions{})
-	if clients.AllocNotFound(err) {
+	if clients.NomadNotFound(err, "alloc") {
 		return []ask{{id, anything, "it was purged during the look"}}, nil
 	}
 	if err != nil {
@@ -231,7 +225,7 @@ func (n nomad) readAsks(ctx context.Context, id string) ([]ask, error) {
 	if updatedInPlace(&alloc) {
 		path := "/v1/job/" + url.PathEscape(alloc.JobID) + "/versions"
 		history, _, err = get[api.JobVersionsResponse](ctx, n, path, api.QueryOptions{Namespace: alloc.Namespace})
-		if err != nil && !notFound(err, "versions") {
+		if err != nil && !clients.NomadNotFound(err, "versions") {
 			return nil, n.failure(fmt.Sprintf("reading the versions of job %q", alloc.JobID), needsReadJob, err)
 		}
 	}

@@ -10,9 +10,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/go-jose/go-jose/v4"
-	"github.com/go-jose/go-jose/v4/jwt"
-
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/textfile"
 	"github.com/consulhook/consulhook/internal/workloadauth"
@@ -78,9 +75,8 @@ func (i *identity) read() (consultoken.Secret, widmgr.Claims, error) {
 		}
 	}
 	text = strings.TrimSpace(text)
-	// Judging the signature is Consul's job. The parser's errors may quote the text.
-	parsed, err := jwt.ParseSigned(text, []jose.SignatureAlgorithm{jose.RS256, jose.ES256, jose.EdDSA})
-	if err != nil || parsed.UnsafeClaimsWithoutVerification(&claims) != nil {
+	claims, ok := widmgr.NewJWT(text).UnverifiedClaims()
+	if !ok {
 		return consultoken.Secret{}, claims, fmt.Errorf("%s does not hold a JWT as Nomad signs them, and nothing else", cmp.Or(i.path, i.variable))
 	}
 	return consultoken.NewSecret(text), claims, nil

@@ -12,6 +12,9 @@ import (
 // Audience is the "aud" that identities for Consul usually carry.
 const Audience = "consul.io"
 
+// ExecMethod is the auth method whose tokens expire. It is stored in users' clusters.
+const ExecMethod = "nomad-workloads-exec"
+
 // JWTConfig is the Config of an auth method of type jwt.
 type JWTConfig struct {
 	JWKSURL              string            `json:",omitempty"`
