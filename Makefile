@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build tools demo test lint dist install-check
+.PHONY: build tools demo test bench lint dist install-check
 
 build:
 	go build -o bin/ ./cmd/consulhook
@@ -16,6 +16,12 @@ test: tools build
 	@scripts/install-tools.sh tofu
 	go test -race -parallel 6 -timeout 20m ./...
 	scripts/smoke-examples.sh bin/consulhook
+
+# One at a time, on a quiet machine. Each fails if it misses its target.
+bench: tools
+	go test -run '^$$' -bench . -benchtime 1x -v -timeout 30m ./hooks
+	go test -run '^$$' -bench Reap -benchtime 1x -timeout 30m ./cmd/consulhook
+	go test -run '^$$' -bench ExecMemory -benchtime 200x ./cmd/consulhook
 
 lint:
 	@scripts/install-tools.sh golangci-lint

@@ -37,6 +37,8 @@ func (a *account) inDebt() bool { return len(a.owed) > 0 || len(a.sweep) > 0 }
 
 func (a *account) settled() bool { return !a.inDebt() && a.logins == 0 }
 
+func (a *account) empty() bool { return a.settled() && !a.started && len(a.held) == 0 }
+
 // hold, owe, forget and save change the account, and return the same change for the ledger.
 
 func (a *account) hold(token Token) change {
@@ -78,7 +80,7 @@ func (m *Manager) update(allocID string, edit func(*account) []change) *commit {
 		a.wake = wake
 		m.background.Go(func() { m.repay(a, wake) })
 	}
-	if a.settled() && a.wake == nil && !a.started && len(a.held) == 0 && a.keeper == nil {
+	if a.empty() && a.wake == nil && a.keeper == nil {
 		delete(m.accounts, allocID)
 	}
 	close(a.changed)

@@ -62,6 +62,7 @@ var answers = []struct {
 	{"bind name for bind target is invalid", CauseBindName},
 	{"invalid bind name", CauseBindName},
 	{"Unknown service", CauseUnknownService},
+	{"unknown service ID", CauseUnknownService},
 	{"Unknown check", CauseUnknownService},
 	{"ACL not found: auth method", CauseAuthMethodMissing},
 

@@ -104,8 +104,12 @@ func (k *Keeper) Reconcile(ctx context.Context, want []Spec) error {
 	defer func() { <-k.turn }()
 	want = distinct(want)
 	switch {
+	case k.live && k.satisfied(want):
+		k.request(want, true)
+		return nil
 	case k.live:
-		return k.change(ctx, want, k.manager.budget)
+		// Nomad registers services only after this returns, so it waits for no replacement.
+		return k.change(ctx, want, k.manager.budget, func(o passOutcome) error { return o.lacking })
 	case k.manager.Started(k.allocID):
 		return k.restore(ctx, want)
 	}
@@ -158,7 +162,7 @@ func (k *Keeper) start(ctx context.Context, want []Spec) error {
 		return err
 	}
 	k.live = true
-	k.request(want)
+	k.request(want, true)
 	return nil
 }
 
@@ -194,18 +198,19 @@ func (k *Keeper) restore(ctx context.Context, want []Spec) error {
 		return err
 	}
 	k.live = true
-	if err := k.change(ctx, want, min(restoreWait, k.manager.budget)); err != nil {
+	anyFault := func(o passOutcome) error { return worse(o.lacking, o.stale) }
+	if err := k.change(ctx, want, min(restoreWait, k.manager.budget), anyFault); err != nil {
 		k.log.Warn("going on with the tokens in the ledger", "error", err)
 	}
 	return nil
 }
 
-// change waits for a pass that leaves no wanted token missing.
-func (k *Keeper) change(ctx context.Context, want []Spec, patience time.Duration) error {
+// change waits for a pass that leaves no fault, or one that will not pass.
+func (k *Keeper) change(ctx context.Context, want []Spec, patience time.Duration, fault func(passOutcome) error) error {
 	timeout := time.NewTimer(patience)
 	defer timeout.Stop()
 	var last error
-	for result := k.request(want); ; result = result.next {
+	for result := k.request(want, false); ; result = result.next {
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("waiting for Consul: %w", context.Cause(ctx))
@@ -213,7 +218,7 @@ func (k *Keeper) change(ctx context.Context, want []Spec, patience time.Duration
 			return fmt.Errorf("still trying after %s: %w", patience, cmp.Or(last, errors.New("no answer from Consul")))
 		case <-result.done:
 		}
-		if last = result.err; last == nil || !temporary(last) {
+		if last = fault(result.passOutcome); last == nil || !temporary(last) {
 			return last
 		}
 	}

@@ -44,14 +44,13 @@ func ledgerWith(t *testing.T, content []byte) string {
 }
 
 // sweeps records the places that services are removed from.
-type sweeps chan consultoken.Place
-
-func (sweeps) Registered(context.Context, *consultoken.Client, string, consultoken.Place) ([]string, error) {
-	return nil, nil
+type sweeps struct {
+	consultoken.Services
+	places chan consultoken.Place
 }
 
 func (s sweeps) Remove(_ context.Context, _ *consultoken.Client, _ string, place consultoken.Place) error {
-	s <- place
+	s.places <- place
 	return nil
 }
 
@@ -62,7 +61,7 @@ func TestALedgerOfFormat1OpensWhole(t *testing.T) {
 		r.URL.RawQuery = "" // This Consul has no namespaces.
 		next.ServeHTTP(w, r)
 	})
-	path, swept := ledgerWith(t, readFile(t, format1)), make(sweeps, 1)
+	path, swept := ledgerWith(t, readFile(t, format1)), sweeps{places: make(chan consultoken.Place, 1)}
 	manager, err := consultoken.Open(consultoken.Config{Clusters: map[string]*consulapi.Config{"default": proxy.Config("")}, LedgerPath: path, Services: swept})
 	must.NoError(t, err)
 	defer manager.Close()
@@ -86,7 +85,7 @@ func TestALedgerOfFormat1OpensWhole(t *testing.T) {
 	must.True(t, held[1].Expires.IsZero())
 
 	must.NoError(t, manager.Drain(t.Context()))
-	must.Eq(t, consultoken.Place{Cluster: "default", Partition: "blue", Namespace: "team", Node: "consul1"}, <-swept)
+	must.Eq(t, consultoken.Place{Cluster: "default", Partition: "blue", Namespace: "team", Node: "consul1"}, <-swept.places)
 	requests := proxy.Requests(testutil.Match{})
 	must.Len(t, 1, requests)
 	must.Eq(t, []string{"/v1/acl/logout", "sample-secret-c"}, []string{requests[0].Path, requests[0].Token})

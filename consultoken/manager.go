@@ -109,7 +109,7 @@ func Open(config Config) (*Manager, error) {
 func (m *Manager) Allocations() []string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return slices.Sorted(maps.Keys(m.accounts))
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.accounts)), func(id string) bool { return m.accounts[id].empty() })
 }
 
 // Held returns the allocation's recorded tokens that are not owed, oldest first.
@@ -141,8 +141,8 @@ func (m *Manager) Close() (err error) {
 	m.closeOnce.Do(func() {
 		m.mu.Lock()
 		m.closed = true
+		allocIDs := slices.Collect(maps.Keys(m.accounts))
 		m.mu.Unlock()
-		allocIDs := m.Allocations()
 		for _, allocID := range allocIDs {
 			m.closeKeeper(allocID)
 		}

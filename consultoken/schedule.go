@@ -1,6 +1,7 @@
 package consultoken
 
 import (
+	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -14,14 +15,16 @@ type schedule struct {
 	running bool
 	// again asks for another pass as soon as the running one ends.
 	again bool
+	// published says that every wanted key has a published token.
+	published bool
 	// upcoming is the result of the next pass to begin.
 	upcoming *passResult
 }
 
 type passResult struct {
-	// done is closed once err and next are set.
+	passOutcome
+	// done is closed once the outcome and next are set.
 	done chan struct{}
-	err  error
 	next *passResult
 }
 
@@ -36,13 +39,20 @@ func (s *schedule) stop() {
 }
 
 // request sets what is wanted, and returns the result of the first pass to see it.
-func (k *Keeper) request(want []Spec) *passResult {
+func (k *Keeper) request(want []Spec, published bool) *passResult {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.want = want
+	k.want, k.schedule.published = want, published
 	k.schedule.pause.Reset()
 	k.startPass()
 	return k.schedule.upcoming
+}
+
+// satisfied reports whether just these keys are wanted already, and have their tokens.
+func (k *Keeper) satisfied(want []Spec) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.schedule.published && slices.EqualFunc(k.want, want, func(a, b Spec) bool { return a.Key == b.Key })
 }
 
 // startPass needs k.mu.
@@ -68,24 +78,24 @@ func (k *Keeper) runPass() {
 	result.next = s.upcoming
 	k.mu.Unlock()
 
-	unfinished, missing := k.pass(want)
-	result.err = missing
-	close(result.done)
+	result.passOutcome = k.pass(want)
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	close(result.done)
 	s.running = false
 	if s.again || k.ctx.Err() != nil {
 		k.startPass()
 		return
 	}
+	s.published = result.lacking == nil
 	wait := k.manager.checkEvery
-	if unfinished {
+	if result.unfinished {
 		wait = s.pause.NextBackOff()
 	} else {
 		s.pause.Reset()
 	}
-	s.timer = time.AfterFunc(k.holdings.untilDue(want, unfinished, wait, time.Now()), func() {
+	s.timer = time.AfterFunc(k.holdings.untilDue(want, result.unfinished, wait, time.Now()), func() {
 		k.mu.Lock()
 		defer k.mu.Unlock()
 		k.startPass()

@@ -103,8 +103,10 @@ type JWTSource interface {
 
 // Services knows the service instances that depend on an allocation's tokens.
 type Services interface {
-	// Registered returns the IDs of the allocation's instances in one place.
-	Registered(ctx context.Context, client *Client, allocID string, place Place) ([]string, error)
-	// Remove takes those instances away. An error makes the [Manager] try again.
+	// Registered reports whether the agent holds an instance.
+	Registered(ctx context.Context, client *Client, place Place, instance string) (bool, error)
+	// RemoveGhost takes an instance that the agent no longer holds out of the catalog.
+	RemoveGhost(ctx context.Context, client *Client, place Place, instance string) error
+	// Remove takes all of an allocation's instances away. An error makes the [Manager] try again.
 	Remove(ctx context.Context, client *Client, allocID string, place Place) error
 }

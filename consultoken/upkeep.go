@@ -15,39 +15,56 @@ const passTimeout = requestTimeout + 5*time.Second
 
 var errStillRegistered = errors.New("a dropped service is still registered")
 
+// passOutcome is what a pass left undone.
+type passOutcome struct {
+	// lacking is why a wanted key has no published token, and stale why one has
+	// only a token that is dead or due.
+	lacking, stale error
+	// unfinished is true if there is any work left, that included.
+	unfinished bool
+}
+
 // pass is one try at making the holdings right: check, log in, record, publish,
-// and only then let go. It returns why a wanted token is missing, if one is,
-// and whether any work is left.
-func (k *Keeper) pass(want []Spec) (unfinished bool, missing error) {
+// and only then let go.
+func (k *Keeper) pass(want []Spec) passOutcome {
 	var checkErr error
 	if !time.Now().Before(k.holdings.checkAt) {
 		checkErr = k.check(k.ctx, want)
 	}
 	ctx, cancel := context.WithTimeout(k.ctx, passTimeout)
 	defer cancel()
-	tokens, errs := k.obtainEach(ctx, k.holdings.needed(want, time.Now()))
+	held, needed := k.holdings.newest(), k.holdings.needed(want, time.Now())
+	tokens, errs := k.obtainEach(ctx, needed)
 	k.holdings.tokens = append(k.holdings.tokens, tokens...)
 	if k.ctx.Err() != nil {
-		return false, ErrClosed
+		return passOutcome{lacking: ErrClosed}
 	}
 	if err := k.holdings.publishWanted(want); err != nil {
 		k.log.Error("could not publish Consul tokens; the old ones stay valid", "error", err)
-		return true, err
+		return passOutcome{lacking: err, unfinished: true}
 	}
-	retireErr := k.retire(want)
-	missing = worst(errs)
-	if err := cmp.Or(missing, checkErr, retireErr); err != nil && !errors.Is(err, errStillRegistered) && k.ctx.Err() == nil {
+	var outcome passOutcome
+	for i, err := range errs {
+		if _, has := held[needed[i].Key]; has {
+			outcome.stale = worse(outcome.stale, err)
+		} else {
+			outcome.lacking = worse(outcome.lacking, err)
+		}
+	}
+	err := cmp.Or(outcome.lacking, outcome.stale, checkErr, k.retire(want))
+	if err != nil && !errors.Is(err, errStillRegistered) && k.ctx.Err() == nil {
 		k.log.Warn("Consul token upkeep failed, and will be tried again", "error", err)
 	}
-	return cmp.Or(missing, checkErr, retireErr) != nil, missing
+	outcome.unfinished = err != nil
+	return outcome
 }
 
-// worst prefers an error that waiting will not cure.
-func worst(errs []error) error {
-	if i := slices.IndexFunc(errs, func(err error) bool { return err != nil && !temporary(err) }); i >= 0 {
-		return errs[i]
+// worse prefers an error that waiting will not cure.
+func worse(a, b error) error {
+	if a == nil || b != nil && temporary(a) && !temporary(b) {
+		return b
 	}
-	return cmp.Or(errs...)
+	return a
 }
 
 // check marks the tokens that Consul no longer has. Doubt marks nothing.
@@ -75,56 +92,44 @@ func (k *Keeper) check(ctx context.Context, want []Spec) error {
 	return nil
 }
 
-// retire lets go of the tokens that are no longer published. A dropped
-// service's token stays until its instance has gone, because the agent needs it
-// to take the instance out of the catalog.
-func (k *Keeper) retire(want []Spec) (err error) {
+// retire lets go of the tokens that are no longer published.
+func (k *Keeper) retire(want []Spec) error {
 	replaced, dropped := k.holdings.surplus(want)
-	inUse := k.instanceLookup()
-	for _, token := range replaced {
-		if registered, _ := inUse(token); registered {
-			k.log.Warn("a service is still registered with a token that was replaced; its health in the catalog is frozen until Nomad registers it again",
-				"workload", token.Spec.Key, "instance", token.Spec.Instance)
-		}
-	}
-	retired := replaced
-	for _, token := range dropped {
-		switch registered, doubt := inUse(token); {
-		case doubt != nil:
-			err = doubt
-		case registered:
-			err = cmp.Or(err, errStillRegistered)
-		default:
-			retired = append(retired, token)
-		}
-	}
-	if len(retired) > 0 {
+	_, _ = each(replaced, k.warnIfRegistered) // Doubt about a warning must not keep a token.
+	unused, err := each(dropped, k.confirmUnused)
+	if retired := slices.Concat(replaced, unused); len(retired) > 0 {
 		k.holdings.release(retired)
 		k.manager.owe(k.allocID, retired...)
 	}
 	return err
 }
 
-// instanceLookup reports whether a token's instance is registered, and asks
-// Consul once for each place.
-func (k *Keeper) instanceLookup() func(Token) (bool, error) {
-	type listing struct {
-		ids []string
-		err error
+func (k *Keeper) warnIfRegistered(token Token) error {
+	client, err := k.manager.client(token.Spec.Cluster)
+	if err != nil || token.Spec.Instance == "" || k.manager.services == nil {
+		return err
 	}
-	listings := map[Place]listing{}
-	return func(token Token) (bool, error) {
-		if token.Spec.Instance == "" || k.manager.services == nil {
-			return false, nil
-		}
-		l, listed := listings[token.place()]
-		if !listed {
-			var client *Client
-			if client, l.err = k.manager.client(token.Spec.Cluster); l.err == nil {
-				l.ids, l.err = k.manager.services.Registered(k.ctx, client, k.allocID, token.place())
-			}
-			listings[token.place()] = l
-		}
-		return slices.Contains(l.ids, token.Spec.Instance), l.err
+	registered, err := k.manager.services.Registered(k.ctx, client, token.place(), token.Spec.Instance)
+	if registered {
+		k.log.Warn("a service is still registered with a token that was replaced; its health in the catalog is frozen until Nomad registers it again",
+			"workload", token.Spec.Key, "instance", token.Spec.Instance)
 	}
+	return err
+}
+
+// confirmUnused returns nil once a dropped service's instance has gone. Until
+// then the agent needs the token, to keep the catalog in step.
+func (k *Keeper) confirmUnused(token Token) error {
+	services := k.manager.services
+	client, err := k.manager.client(token.Spec.Cluster)
+	if err != nil || token.Spec.Instance == "" || services == nil {
+		return err
+	}
+	switch registered, err := services.Registered(k.ctx, client, token.place(), token.Spec.Instance); {
+	case err != nil:
+		return err
+	case registered:
+		return errStillRegistered
+	}
+	return services.RemoveGhost(k.ctx, client, token.place(), token.Spec.Instance)
 }

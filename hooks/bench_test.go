@@ -2,12 +2,12 @@ package hooks_test
 
 import (
 	"fmt"
-	"runtime"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test"
@@ -48,13 +48,16 @@ func BenchmarkPlanning(b *testing.B) {
 	}
 	node, allocs := testutil.Node(), map[int]*api.Allocation{100: allocOf(100), 1000: allocOf(1000)}
 	times := map[int]samples{}
-	for range 101 {
+	for range 31 {
 		for services, alloc := range allocs {
-			runtime.GC()
+			// Each sample plans as many services, so that both sizes pay for their garbage.
+			plans := 10_000 / services
 			times[services] = append(times[services], timed(func() {
-				_, err := hooks.Wanted(alloc, node)
-				must.NoError(b, err)
-			}))
+				for range plans {
+					_, err := hooks.Wanted(alloc, node)
+					must.NoError(b, err)
+				}
+			})/time.Duration(plans))
 		}
 	}
 	ratio := times[1000].ms() / times[100].ms()
@@ -86,6 +89,7 @@ func BenchmarkAgainstStock(b *testing.B) {
 		for range 5 {
 			in, out := timeStock(b, nomad, stockProxy, identities)
 			stockIn, stockOut = append(stockIn, in), append(stockOut, out)
+			r.clearGhosts()
 			in, out = timeOurs(r, identities)
 			oursIn, oursOut = append(oursIn, in), append(oursOut, out)
 		}
@@ -132,6 +136,19 @@ job "bench-%d" {
 	in, checks, out := proxy.Requests(logins)[before:], proxy.Requests(reads), proxy.Requests(logouts)[before:]
 	must.Len(b, identities, in)
 	return checks[len(checks)-1].Ended.Sub(in[0].Began), out[identities-1].Ended.Sub(out[0].Began)
+}
+
+// clearGhosts removes what stock left. The agent would retry each ghost at every
+// deregistration, and so bill them to the next teardown.
+func (r *rig) clearGhosts() {
+	node, _, err := r.consul.Client.Catalog().NodeServiceList(r.consul.NodeName, nil)
+	must.NoError(r.t, err)
+	for _, ghost := range node.Services {
+		if _, ofNomad := hooks.InstanceAllocation(ghost.ID); ofNomad {
+			must.NoError(r.t, r.consul.Client.Agent().ServiceRegister(&consulapi.AgentServiceRegistration{ID: ghost.ID, Name: ghost.Service}))
+			must.NoError(r.t, r.consul.Client.Agent().ServiceDeregister(ghost.ID))
+		}
+	}
 }
 
 // timeOurs starts with no connection open. A login counts from its first request,

@@ -95,10 +95,12 @@ func (f *fakeConsul) serve(w http.ResponseWriter, r *http.Request) {
 		_ = reply.Encode(f.instances)
 	case strings.HasPrefix(route, agentRemovals.Path):
 		delete(f.instances, path.Base(route))
+	case strings.HasPrefix(route, "/v1/agent/service/") && f.instances[path.Base(route)] == nil:
+		http.Error(w, "unknown service ID", http.StatusNotFound)
 	case route == "/v1/agent/self":
 		fmt.Fprint(w, `{"Config": {"NodeName": "consul1"}}`)
 	default:
-		fmt.Fprint(w, `{}`)
+		fmt.Fprint(w, `{"Node": {}}`)
 	}
 }
 

@@ -85,9 +85,6 @@ func (h *Hook) Prerun() error {
 	}
 	if err != nil {
 		h.log.Error("going on with the tokens in the ledger", "error", err)
-		for _, token := range h.node.tokens.Held(h.allocID) {
-			want = append(want, token.Spec)
-		}
 	}
 	err = h.reconcile(want)
 	h.running = err == nil
@@ -112,11 +109,8 @@ func (h *Hook) Update(alloc *api.Allocation) error {
 	if !h.running || h.stopping.Err() != nil {
 		return nil
 	}
-	want, err := h.wanted()
-	if err != nil {
-		return err
-	}
-	return h.reconcile(want)
+	want, refusal := h.wanted()
+	return errors.Join(refusal, h.reconcile(want))
 }
 
 // PreKill ends a Prerun or Update that is waiting for Consul. Published tokens
@@ -171,20 +165,28 @@ func (h *Hook) current() *api.Allocation {
 	return h.alloc
 }
 
+// wanted returns what a running allocation should have even with an error: the
+// tokens for the names that can work, and those that it holds for any others.
 func (h *Hook) wanted() ([]consultoken.Spec, error) {
 	alloc := h.current()
-	plan, err := Wanted(alloc, h.config.Node)
-	if err != nil {
-		return nil, err
-	}
+	plan, refusal := partialPlan(alloc, h.config.Node)
 	for _, warning := range plan.Warnings {
 		h.log.Warn(warning)
 	}
-	want := make([]consultoken.Spec, len(plan.Logins))
-	for i, login := range plan.Logins {
-		want[i] = h.node.spec(login, alloc, h.config.Node)
+	var want []consultoken.Spec
+	planned := map[[2]string]bool{}
+	for _, login := range plan.Logins {
+		want = append(want, h.node.spec(login, alloc, h.config.Node))
+		planned[[2]string{login.Task, login.Identity}] = true
 	}
-	return want, nil
+	if refusal != nil {
+		for _, token := range h.node.tokens.Held(h.allocID) {
+			if !planned[[2]string{token.Spec.Task, token.Spec.Identity}] {
+				want = append(want, token.Spec)
+			}
+		}
+	}
+	return want, refusal
 }
 
 func (h *Hook) reconcile(want []consultoken.Spec) error {

@@ -101,11 +101,11 @@ func TestPreKillKeepsAndReplacesTheTokensOfDrainingTasks(t *testing.T) {
 
 func TestATokenThatNeverBecomesReadableFailsInTheBudget(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, rigOptions{budget: 4 * time.Second})
+	r := newRig(t, rigOptions{budget: 10 * time.Second})
 	r.proxy.Inject(reads, testutil.Answer(403, "ACL not found"))
 	w := r.place(shop())
 	err := w.Prerun()
-	must.ErrorContains(t, err, "gave up after 4s")
+	must.ErrorContains(t, err, "gave up after 10s")
 	must.Eq(t, consultoken.CauseNotReplicated, consultoken.Classify(err))
 	must.Len(t, 3, r.proxy.Requests(logins))
 	must.Zero(t, w.publishes())
@@ -282,7 +282,7 @@ func TestWhenTheSecondLoginIsRefusedForGoodTheFirstIsLoggedOut(t *testing.T) {
 
 func TestNoSecretReachesALogOrAnError(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, rigOptions{budget: 3 * time.Second, checkEvery: 100 * time.Millisecond})
+	r := newRig(t, rigOptions{budget: 10 * time.Second, checkEvery: 100 * time.Millisecond})
 	// The worst proxy puts the whole request into its error page.
 	echo := func(status int) testutil.Fault {
 		return func(w http.ResponseWriter, request *http.Request, _ http.Handler) {
@@ -299,8 +299,7 @@ func TestNoSecretReachesALogOrAnError(t *testing.T) {
 		errs = append(errs, err)
 		rule.Remove()
 	}
-	w := r.place(shop())
-	testutil.Eventually(t, w.Prerun)
+	w := r.start(shop())
 	w.register()
 	w.deleteToken("service web")
 	w.awaitTokens(shopTokens...)

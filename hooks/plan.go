@@ -57,6 +57,15 @@ type Plan struct {
 // Wanted returns the logins that an allocation wants on a node. It does no I/O.
 // If any name cannot work, it refuses the whole plan with a [NameError].
 func Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
+	plan, err := partialPlan(alloc, node)
+	if err != nil {
+		return Plan{}, err
+	}
+	return plan, nil
+}
+
+// partialPlan returns the logins whose names can work, along with the refusal of the others.
+func partialPlan(alloc *api.Allocation, node *api.Node) (Plan, error) {
 	group, err := taskenv.Group(alloc)
 	if err != nil {
 		return Plan{}, err
@@ -85,11 +94,8 @@ func Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
 			return Plan{}, fmt.Errorf("%s: %w", s, err)
 		}
 	}
-	if err := p.refusal(); err != nil {
-		return Plan{}, err
-	}
 	p.Warnings = append(p.Warnings, collisions(p.Logins)...)
-	return p.Plan, nil
+	return p.Plan, p.refusal()
 }
 
 type planner struct {

@@ -86,7 +86,7 @@ func TestAServiceAddedOrRenamedInPlaceGetsATokenAndTheDroppedOneGoesAfterIt(t *t
 	}
 
 	// The old token outlasts some looks and a restart, as long as its service does.
-	r.awaitRequests(testutil.Match{Path: "/v1/agent/services"}, 3)
+	r.awaitRequests(testutil.Match{Path: "/v1/agent/service/"}, 3)
 	w = w.restarted()
 	must.NoError(t, w.Prerun())
 	must.NoError(t, r.usable(old))
@@ -118,4 +118,59 @@ func TestUpdatesCountInTheirOwnOrderAndBeforePrerun(t *testing.T) {
 	must.NoError(t, w.Update(stale))
 	w.awaitTokens(append([]string{"service added"}, shopTokens...)...)
 	must.Error(t, w.Update(testutil.Alloc(t, shop())))
+}
+
+func TestADroppedServiceWhoseTokenWasReplacedLeavesNoGhost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{checkEvery: 50 * time.Millisecond})
+	w := r.start(shop("old"))
+	w.register("old")
+	instance := w.tokens()["service old"].Spec.Instance
+	w.deleteToken("service old")
+	w.awaitTokens(append([]string{"service old"}, shopTokens...)...)
+
+	must.NoError(t, w.update(shop()))
+	must.NoError(t, r.consul.Client.Agent().ServiceDeregister(instance))
+	w.awaitTokens(shopTokens...)
+	must.SliceEmpty(t, r.consul.InstancesOf(t, w.alloc.ID))
+}
+
+func TestAServiceThatTheAgentsTokenCannotSeeIsNotTakenForGone(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	r.host.Attributes["unique.consul.name"] = r.consul.NodeName
+	r.config.Clusters["default"].Config.Token = "anonymous"
+	r.restart()
+	w := r.start(shop("old"))
+	w.register()
+	must.NoError(t, w.update(shop()))
+	r.awaitLog("asking the agent for")
+	must.SliceContains(t, w.inConsul(), "service old")
+
+	must.NoError(t, w.Postrun())
+	r.drain()
+	must.SliceEmpty(t, w.inConsul())
+	must.StrContains(t, r.logs.String(), "hides all or part of it from the agent's token")
+}
+
+func TestARefusedNameInAnUpdateHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	w := r.start(shop("old"))
+	must.ErrorContains(t, w.update(shop("good", "bad.name")), "bad.name")
+	w.awaitTokens(append([]string{"service old", "service good"}, shopTokens...)...)
+	must.NoError(t, w.update(shop("good")))
+	w.awaitTokens(append([]string{"service good"}, shopTokens...)...)
+}
+
+func TestAnUpdateWaitsOnlyForTheTokensThatItAdds(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{checkEvery: 50 * time.Millisecond})
+	w := r.start(shop())
+	r.proxy.Inject(loginOf("web"), testutil.Answer(500, "No cluster leader"))
+	w.deleteToken("service web")
+	r.awaitRequests(loginOf("web"), 2)
+	must.NoError(t, w.update(shop()))
+	must.NoError(t, w.update(shop("added")))
+	must.MapContainsKey(t, w.tokens(), "service added")
 }

@@ -91,7 +91,8 @@ type Identity struct {
 // Request asks for identities of one allocation.
 type Request struct {
 	AllocID string
-	// MinIndex makes a lagging server wait until it knows the allocation.
+	// MinIndex makes a lagging server wait until it knows the allocation. It is
+	// the allocation's CreateIndex less 1: Nomad blocks on any later index.
 	MinIndex uint64
 	Handles  []Handle
 }

@@ -239,6 +239,9 @@ func runKeepsState(t *testing.T, f *followed) {
 	second := f.start(t, "--state-dir", f.stateDir)
 	second.mustExit(t, 1)
 	must.StrContains(t, second.stderr.String(), "another process has it open")
+	second = f.start(t, "--once")
+	second.mustExit(t, 1)
+	must.StrContains(t, second.stderr.String(), "another process writes its tokens to")
 	first.signal(t, syscall.SIGTERM)
 	first.mustExit(t, 0)
 
@@ -299,6 +302,20 @@ func runRefusesBadInput(t *testing.T, f *followed) {
 		must.StrContains(t, p.stderr.String(), message)
 		f.mustBeRevoked(t)
 	}
+}
+
+func TestRunKeepsALostAllocationWhoseTasksStillRun(t *testing.T) {
+	t.Parallel()
+	f := startRunCluster(t).place(t)
+	p := f.startReady(t)
+	must.NoError(t, os.WriteFile(f.hold, nil, 0o600))
+	_, _, err := f.nomad.Client.Nodes().Purge(f.nomad.NodeID, nil)
+	must.NoError(t, err)
+	p.awaitOutput(t, "client_status=lost")
+	must.Len(t, 3, f.consul.TokensOf(t, f.alloc.ID))
+	p.signal(t, syscall.SIGTERM)
+	p.mustExit(t, 0)
+	f.mustNotHaveTouchedServices(t)
 }
 
 func TestRunOnceWithMutualTLS(t *testing.T) {

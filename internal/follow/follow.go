@@ -77,6 +77,7 @@ func Run(ctx context.Context, options Options) (err error) {
 
 	recorded := f.node.Allocations()
 	f.endOthers(ctx, recorded)
+	defer func() { f.files.Close() }()
 	state, err := f.firstLook(ctx, slices.Contains(recorded, f.AllocID))
 	if err != nil {
 		return errors.Join(err, f.drain(ctx, true))
@@ -99,7 +100,7 @@ func (f *follower) endOthers(ctx context.Context, recorded []string) {
 			continue
 		}
 		alloc, err := f.nomad.alloc(ctx, id, 0)
-		if err == nil && alloc.ClientTerminalStatus() || errors.Is(err, errUnknownAlloc) && !f.nomad.hasFolder(id) {
+		if err == nil && f.nomad.hasEnded(alloc) || errors.Is(err, errUnknownAlloc) && !f.nomad.hasFolder(id) {
 			_ = f.node.End(noWait, id) // It goes on in the background, and drain reports it.
 		} else {
 			f.Logger.Warn("keeping the ledger's tokens of another allocation, which is not known to have ended", "alloc_id", id)
@@ -121,7 +122,7 @@ func (f *follower) firstLook(ctx context.Context, inLedger bool) (state firstSta
 		return state, err
 	case state.alloc.NodeID != f.nomad.node.ID:
 		return state, fmt.Errorf("allocation %s is on node %q, but --nomad-data-dir is that of node %q", f.AllocID, state.alloc.NodeName, f.nomad.node.Name)
-	case state.alloc.ClientTerminalStatus():
+	case f.nomad.hasEnded(state.alloc):
 		state.fate = ended
 	}
 	signer, err := f.nomad.signer(state.alloc, f.NomadRPC, f.NomadRPCTLS)

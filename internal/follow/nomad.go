@@ -103,9 +103,8 @@ func (n *localNomad) alloc(ctx context.Context, id string, index uint64) (*api.A
 // forget a purged job at once, but the client keeps its folder until the tasks
 // have ended. It reports whether it saw that.
 func (n *localNomad) awaitTasksEnd(ctx context.Context, id string) bool {
-	folders := filepath.Join(n.dataDir, "alloc")
-	if _, err := os.Stat(folders); err != nil {
-		return false // The client's alloc_dir is somewhere else.
+	if !n.knowsFolders() {
+		return false
 	}
 	for n.hasFolder(id) {
 		select {
@@ -116,6 +115,19 @@ func (n *localNomad) awaitTasksEnd(ctx context.Context, id string) bool {
 	}
 	return true
 }
+
+// hasEnded asks more than a terminal status. The servers call an allocation lost
+// without hearing from it, and a client calls it failed while its other tasks stop.
+func (n *localNomad) hasEnded(alloc *api.Allocation) bool {
+	busy := alloc.ClientStatus == api.AllocClientStatusLost && len(alloc.TaskStates) == 0
+	for _, task := range alloc.TaskStates {
+		busy = busy || task != nil && task.State != "dead"
+	}
+	return alloc.ClientTerminalStatus() && (!busy || n.knowsFolders() && !n.hasFolder(alloc.ID))
+}
+
+// knowsFolders is false if the client's alloc_dir is somewhere else.
+func (n *localNomad) knowsFolders() bool { return n.hasFolder("") }
 
 func (n *localNomad) hasFolder(id string) bool {
 	_, err := os.Stat(filepath.Join(n.dataDir, "alloc", id))

@@ -65,9 +65,10 @@ func (f *follower) watch(ctx context.Context, seen *api.Allocation) fate {
 			case <-time.After(pause.NextBackOff()):
 			}
 			continue
-		case alloc.ClientTerminalStatus():
+		case f.nomad.hasEnded(alloc):
 			return ended
-		case alloc.ServerTerminalStatus():
+		case alloc.ServerTerminalStatus() || alloc.ClientTerminalStatus():
+			f.Logger.Debug("the allocation is stopping", "alloc_id", f.AllocID, "client_status", alloc.ClientStatus)
 			f.hook.PreKill()
 		case alloc.AllocModifyIndex > seen.AllocModifyIndex:
 			updates.Go(func() {

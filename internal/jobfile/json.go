@@ -21,10 +21,15 @@ func ReadJob(ctx context.Context, path string, variables Variables) (*api.Job, e
 		if !strings.EqualFold(filepath.Ext(path), ".json") && !strings.HasPrefix(strings.TrimSpace(text), "{") {
 			return parseHCL(ctx, path, text, variables)
 		}
-		if len(variables.Values)+len(variables.Files) > 0 {
+		job, err := decodeJob(text)
+		switch {
+		// HCL has a JSON syntax too, with the names of its blocks as keys.
+		case err != nil && strings.Contains(text, `"job"`) && strings.Contains(text, `"group"`):
+			return parseHCL(ctx, path, text, variables)
+		case err == nil && len(variables.Values)+len(variables.Files) > 0:
 			return nil, errors.New("a JSON job has no variables, so -var and -var-file do not apply")
 		}
-		return decodeJob(text)
+		return job, err
 	})
 }
 

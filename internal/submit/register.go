@@ -26,6 +26,9 @@ func Register(job *api.Job) error {
 	}
 	for _, group := range job.TaskGroups {
 		setDefaults(job, group)
+		if err := checkProviders(group); err != nil {
+			return err
+		}
 		if err := addConnect(job, group); err != nil {
 			return fmt.Errorf("group %q: %w", *group.Name, err)
 		}
@@ -91,6 +94,20 @@ func settleName(service *api.Service, unnamed, job, group, task string) {
 	).Replace(cmp.Or(service.Name, unnamed))
 	service.Provider = cmp.Or(service.Provider, api.ServiceProviderConsul)
 	service.Cluster = cmp.Or(service.Cluster, consultoken.DefaultCluster)
+}
+
+// checkProviders keeps a misspelt provider from passing for "wants no token".
+func checkProviders(group *api.TaskGroup) error {
+	services := slices.Clone(group.Services)
+	for _, task := range group.Tasks {
+		services = append(services, task.Services...)
+	}
+	for _, service := range services {
+		if service.Provider != api.ServiceProviderConsul && service.Provider != "nomad" {
+			return fmt.Errorf(`service %.300q has the provider %.300q; Nomad takes "consul" or "nomad"`, service.Name, service.Provider)
+		}
+	}
+	return nil
 }
 
 func defaultIdentity() *api.WorkloadIdentity {

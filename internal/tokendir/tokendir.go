@@ -17,12 +17,13 @@ import (
 // Dir is a folder of token files. A nil Dir writes nothing.
 type Dir struct {
 	path string
+	lock *os.File
 	// ours maps each file to the secrets that we may have written to it.
 	ours map[string][]consultoken.Secret
 }
 
-// Open creates the folder if need be. The earlier tokens are those whose files
-// an earlier process may have left. An empty path gives a nil Dir.
+// Open creates the folder if need be, and locks it. The earlier tokens are those
+// whose files an earlier process may have left. An empty path gives a nil Dir.
 func Open(path string, earlier []consultoken.Token) (*Dir, error) {
 	if path == "" {
 		return nil, nil
@@ -30,11 +31,25 @@ func Open(path string, earlier []consultoken.Token) (*Dir, error) {
 	if err := os.MkdirAll(path, 0o700); err != nil {
 		return nil, fmt.Errorf("creating the token folder: %w", err)
 	}
-	d := &Dir{path: path, ours: map[string][]consultoken.Secret{}}
+	lock, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("opening the token folder: %w", err)
+	}
+	if inUse(lock) {
+		return nil, errors.Join(fmt.Errorf("another process writes its tokens to %s; give each its own folder", path), lock.Close())
+	}
+	d := &Dir{path: path, lock: lock, ours: map[string][]consultoken.Secret{}}
 	for _, token := range earlier {
 		d.ours[d.Path(token)] = append(d.ours[d.Path(token)], token.Secret)
 	}
 	return d, nil
+}
+
+// Close unlocks the folder, and leaves its files.
+func (d *Dir) Close() {
+	if d != nil {
+		_ = d.lock.Close()
+	}
 }
 
 // Path returns the token's file: [task.<task>.][service.<name>.[<port>.]]token.

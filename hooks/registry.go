@@ -1,0 +1,111 @@
+package hooks
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	consulapi "github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+)
+
+var errCatalogHidden = errors.New("Consul hides all or part of it from the agent's token")
+
+// registry is a view of one Consul agent and of its node in the catalog, which
+// shows the instances whose ID has a prefix.
+type registry struct {
+	client *consultoken.Client
+	place  consultoken.Place
+	prefix string
+}
+
+func (r *registry) query(ctx context.Context) *consulapi.QueryOptions {
+	return (&consulapi.QueryOptions{Namespace: r.place.Namespace, Partition: r.place.Partition}).WithContext(ctx)
+}
+
+// ask allows for a job that names a Consul namespace where there are none. Nomad ignores it.
+func (r *registry) ask(ctx context.Context, read func(context.Context, *consulapi.Client) error) error {
+	err := r.client.Do(ctx, read)
+	if consultoken.Classify(err) == consultoken.CauseEnterpriseOnly && r.place.Namespace != "" {
+		r.place.Namespace = ""
+		err = r.client.Do(ctx, read)
+	}
+	return err
+}
+
+func (r *registry) own(ids []string) []string {
+	return slices.DeleteFunc(ids, func(id string) bool { return !strings.HasPrefix(id, r.prefix) })
+}
+
+func (r *registry) onAgent(ctx context.Context) ([]string, error) {
+	var services map[string]*consulapi.AgentService
+	err := r.ask(ctx, func(ctx context.Context, client *consulapi.Client) (err error) {
+		services, err = client.Agent().ServicesWithFilterOpts("", r.query(ctx))
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("listing the agent's services: %w", err)
+	}
+	return r.own(slices.Collect(maps.Keys(services))), nil
+}
+
+// inCatalog returns what it could see even with [errCatalogHidden].
+func (r *registry) inCatalog(ctx context.Context) (ids []string, err error) {
+	if err := r.findNode(ctx); err != nil {
+		return nil, err
+	}
+	var node *consulapi.CatalogNodeServiceList
+	var meta *consulapi.QueryMeta
+	err = r.ask(ctx, func(ctx context.Context, client *consulapi.Client) (err error) {
+		options := r.query(ctx)
+		options.RequireConsistent = true
+		node, meta, err = client.Catalog().NodeServiceList(r.place.Node, options)
+		return err
+	})
+	if node != nil {
+		for _, service := range node.Services {
+			ids = append(ids, service.ID)
+		}
+	}
+	if err == nil && (node == nil || node.Node == nil || meta.ResultsFilteredByACLs) {
+		err = errCatalogHidden
+	}
+	if err != nil {
+		err = fmt.Errorf("listing node %q in the catalog: %w", r.place.Node, err)
+	}
+	return r.own(ids), err
+}
+
+func (r *registry) findNode(ctx context.Context) error {
+	if r.place.Node != "" {
+		return nil
+	}
+	var self struct{ Config struct{ NodeName string } }
+	err := r.client.Do(ctx, func(ctx context.Context, client *consulapi.Client) error {
+		_, err := client.Raw().Query("/v1/agent/self", &self, new(consulapi.QueryOptions).WithContext(ctx))
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("asking the agent for its node's name, which needs agent:read: %w", err)
+	}
+	r.place.Node = self.Config.NodeName
+	return nil
+}
+
+func (r *registry) removeFromAgent(ctx context.Context, id string) error {
+	err := r.client.Do(ctx, func(ctx context.Context, client *consulapi.Client) error {
+		return client.Agent().ServiceDeregisterOpts(id, r.query(ctx))
+	})
+	if err != nil {
+		return fmt.Errorf("removing %q from the agent: %w", id, err)
+	}
+	return nil
+}
+
+func (r *registry) removeFromCatalog(ctx context.Context, id string) error {
+	return r.client.DeregisterFromCatalog(ctx, r.place, id)
+}
