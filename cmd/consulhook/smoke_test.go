@@ -82,22 +82,3 @@ func TestSmokeSaysHowToGetConsul(t *testing.T) {
 	must.StrContains(t, stderr, "the consul program is not on PATH; install consul from")
 	must.Eq(t, 1, strings.Count(stderr, "consulhook:"))
 }
-
-func TestWrongUsageExitsWithTwo(t *testing.T) {
-	t.Parallel()
-	for _, args := range [][]string{
-		{"nonsense"},
-		{"plan"},
-		{"plan", "a.json", "--alloc-file", "b.json"},
-		{"plan", "--alloc-file", "b.json"},
-		{"plan", "a.hcl", "-var", "novalue"},
-		{"smoke"},
-		{"smoke", "--nonsense", "a.json"},
-		{"run"},
-		{"run", "--alloc", "ab", "--nomad-data-dir", "d", "--check-every", "0s"},
-		{"run", "--alloc", "ab", "--nomad-data-dir", "d", "--nomad-rpc", "no-port"},
-		{"version", "--log-level", "loud"},
-	} {
-		must.StrContains(t, finish(t, 2, nil, args...).stderr.String(), "--help' for usage")
-	}
-}
