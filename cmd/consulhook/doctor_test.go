@@ -115,8 +115,9 @@ func parseDoctorFindings(t *testing.T, output string) doctorFindings {
 	t.Helper()
 	var document doctorDocument
 	must.NoError(t, json.Unmarshal([]byte(output), &document), must.Sprint(output))
+	codes := documentedDoctorCodes(t)
 	for _, finding := range document.Findings {
-		must.SliceContains(t, doctor.Codes(), finding.Code)
+		must.SliceContains(t, codes, finding.Code)
 		must.NotEq(t, "", finding.Fix, must.Sprint(finding))
 		must.StrNotHasPrefix(t, ":", finding.Message, must.Sprint("a cause has no explanation"))
 		must.StrNotContains(t, finding.Message+finding.Fix, "%!")
@@ -238,22 +239,30 @@ func TestDoctor(t *testing.T) {
 	})
 }
 
-func TestDoctorCodesAreCausedAndDocumented(t *testing.T) {
-	t.Parallel()
-	var caused, documented []doctor.Code
-	for _, c := range doctorCases() {
-		caused = append(caused, c.code)
-	}
+func documentedDoctorCodes(t *testing.T) (codes []doctor.Code) {
+	t.Helper()
 	page, err := os.ReadFile("../../docs/doctor.md")
 	must.NoError(t, err)
 	_, tables, _ := strings.Cut(string(page), "\n## Codes\n")
 	tables, _, _ = strings.Cut(tables, "\n## ")
 	for _, row := range regexp.MustCompile("(?m)^\\| `([^`]+)` \\|").FindAllStringSubmatch(tables, -1) {
-		documented = append(documented, doctor.Code(row[1]))
+		codes = append(codes, doctor.Code(row[1]))
 	}
-	codes := slices.Sorted(slices.Values(doctor.Codes()))
-	must.Eq(t, codes, slices.Compact(slices.Sorted(slices.Values(caused))))
-	must.Eq(t, codes, slices.Sorted(slices.Values(documented)))
+	return slices.Sorted(slices.Values(codes))
+}
+
+func TestDoctorCodesAreCausedAndDocumented(t *testing.T) {
+	t.Parallel()
+	var caused []doctor.Code
+	for _, c := range doctorCases() {
+		caused = append(caused, c.code)
+	}
+	documented := documentedDoctorCodes(t)
+	must.Eq(t, documented, slices.Compact(slices.Sorted(slices.Values(caused))))
+	source, err := os.ReadFile("../../internal/doctor/finding.go")
+	must.NoError(t, err)
+	declared := regexp.MustCompile(`(?m)^\t\w+ +(Code = |= Code\()`).FindAllString(string(source), -1)
+	must.Len(t, len(declared), documented)
 }
 
 func doctorName() string { return "n" + strings.ToLower(rand.Text()[:10]) }

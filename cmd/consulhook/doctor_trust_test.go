@@ -51,7 +51,7 @@ func (r *doctorRun) lastMethod() *api.ACLAuthMethod {
 	return method
 }
 
-func (r *doctorRun) configFile(config any) string {
+func (r *doctorRun) configFile(config workloadauth.JWTConfig) string {
 	encoded, err := json.Marshal(config)
 	must.NoError(r.t, err)
 	return r.file("config.json", string(encoded))
@@ -137,7 +137,9 @@ func doctorTrustCases() []doctorCase {
 		{system: consul, level: warning, code: doctor.MaxTokenTTL, says: []string{"1h0m0s", "stock Nomad"},
 			cause: doctorTrusting(func(m *doctorMethod) { m.ttl = time.Hour }),
 			then: func(r *doctorRun, found doctor.Finding, all doctorFindings) {
-				doctorFixWorks("config.json", r.configFile(r.lastMethod().Config))(r, found, all)
+				config, err := workloadauth.ConfigOf(r.lastMethod())
+				must.NoError(r.t, err)
+				doctorFixWorks("config.json", r.configFile(config))(r, found, all)
 			}},
 		{system: consul, level: fault, code: doctor.BindingRulesMissing, cause: doctorTrusting(func(m *doctorMethod) { m.rules = nil }), then: doctorFixWorks()},
 		{system: consul, level: warning, code: doctor.BindingRuleDuplicated, then: doctorFixWorks(), cause: doctorTrusting(func(m *doctorMethod) {

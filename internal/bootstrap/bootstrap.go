@@ -92,7 +92,7 @@ func (r *run) equipAgents(ctx context.Context) error {
 		r.Outputs[token.key+"_accessor_id"], r.Outputs[token.key+"_token_file"] = accessorOf(token.policy.Name), path
 	}
 	config := filepath.Join(r.OutDir, nomadConfigFile)
-	r.Outputs["nomad_config_file"], r.Outputs["reap_policy"] = config, ReapPolicy
+	r.Outputs["nomad_config_file"], r.Outputs["reap_policy"] = config, reapPolicyName
 	if err := r.ensureNomadConfig(config); err != nil {
 		return err
 	}
@@ -110,10 +110,8 @@ func (r *run) apply(change Change, write func() error) error {
 	return nil
 }
 
-func (r *run) warn(format string, args ...any) {
-	r.Warnings = append(r.Warnings, fmt.Sprintf(format, args...))
-}
+func (r *run) warn(warning string) { r.Warnings = append(r.Warnings, warning) }
 
 func (r *run) leaveAlone(kind, name, consequence string) {
-	r.warn("%s %q was not made by bootstrap and is left alone; %s", kind, name, consequence)
+	r.warn(fmt.Sprintf("%s %q was not made by bootstrap and is left alone; %s", kind, name, consequence))
 }

@@ -167,7 +167,7 @@ func TestGrants(t *testing.T) {
 				must.ErrorContains(t, err, "Permission denied")
 			}
 		}
-		must.SliceEmpty(t, ok(admin.ACL().TokenListFiltered(api.ACLTokenFilterOptions{Policy: ok(admin.ACL().PolicyReadByName(ReapPolicy, nil))(t).ID}, nil))(t))
+		must.SliceEmpty(t, ok(admin.ACL().TokenListFiltered(api.ACLTokenFilterOptions{Policy: ok(admin.ACL().PolicyReadByName(reapPolicyName, nil))(t).ID}, nil))(t))
 	})
 	t.Run("an agent writes only its node", func(t *testing.T) {
 		for _, node := range s.Agents {

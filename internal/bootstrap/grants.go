@@ -56,7 +56,7 @@ func wantedTokens(agents []string) []tokenSpec {
 	return tokens
 }
 
-func reapPolicy() api.ACLPolicy { return newPolicy(ReapPolicy, "consulhook reap", reapRules) }
+func reapPolicy() api.ACLPolicy { return newPolicy(reapPolicyName, "consulhook reap", reapRules) }
 
 func taskPolicy(namespace string) api.ACLPolicy {
 	return newPolicy(namePrefix+"tasks-"+slug(namespace), "tasks of Nomad namespace "+namespace, fmt.Sprintf(taskRules, quoteHCL(namespace+"/")))

@@ -157,8 +157,8 @@ func (s *site) objects(t *testing.T) (described []string, wipe func()) {
 	t.Helper()
 	acl := s.admin(t)
 	var deletions []func() (*api.WriteMeta, error)
-	add := func(deletion func(string, *api.WriteOptions) (*api.WriteMeta, error), id, format string, args ...any) {
-		described = append(described, fmt.Sprintf(format, args...))
+	add := func(deletion func(string, *api.WriteOptions) (*api.WriteMeta, error), id, description string) {
+		described = append(described, description)
 		if deletion != nil {
 			deletions = append(deletions, func() (*api.WriteMeta, error) { return deletion(id, nil) })
 		}
@@ -176,8 +176,8 @@ func (s *site) objects(t *testing.T) (described []string, wipe func()) {
 	must.NoError(t, err)
 	for _, token := range tokens {
 		if token.AuthMethod == "" && token.AccessorID != self.AccessorID && !strings.HasPrefix(token.AccessorID, builtIn) {
-			add(acl.TokenDelete, token.AccessorID, "token %s | %s | %v %v, %d identities", token.AccessorID, token.Description,
-				names(token.Policies), names(token.Roles), len(token.ServiceIdentities)+len(token.NodeIdentities))
+			add(acl.TokenDelete, token.AccessorID, fmt.Sprintf("token %s | %s | %v %v, %d identities", token.AccessorID, token.Description,
+				names(token.Policies), names(token.Roles), len(token.ServiceIdentities)+len(token.NodeIdentities)))
 		}
 	}
 	policies, _, err := acl.PolicyList(nil)
@@ -186,13 +186,13 @@ func (s *site) objects(t *testing.T) (described []string, wipe func()) {
 		if !strings.HasPrefix(entry.ID, builtIn) {
 			policy, _, err := acl.PolicyRead(entry.ID, nil)
 			must.NoError(t, err)
-			add(acl.PolicyDelete, policy.ID, "policy %s | %s | %v %s", policy.Name, policy.Description, policy.Datacenters, strings.Join(strings.Fields(policy.Rules), " "))
+			add(acl.PolicyDelete, policy.ID, fmt.Sprintf("policy %s | %s | %v %s", policy.Name, policy.Description, policy.Datacenters, strings.Join(strings.Fields(policy.Rules), " ")))
 		}
 	}
 	roles, _, err := acl.RoleList(nil)
 	must.NoError(t, err)
 	for _, role := range roles {
-		add(acl.RoleDelete, role.ID, "role %s | %s | %v, %d identities", role.Name, role.Description, names(role.Policies), len(role.ServiceIdentities))
+		add(acl.RoleDelete, role.ID, fmt.Sprintf("role %s | %s | %v, %d identities", role.Name, role.Description, names(role.Policies), len(role.ServiceIdentities)))
 	}
 	methods, _, err := acl.AuthMethodList(nil)
 	must.NoError(t, err)
@@ -201,9 +201,9 @@ func (s *site) objects(t *testing.T) (described []string, wipe func()) {
 		must.NoError(t, err)
 		delete(method.Config, "JWKSURL")
 		delete(method.Config, "JWKSCACert")
-		add(acl.AuthMethodDelete, method.Name, "method %s | %s | %s %v", method.Name, method.Description, method.MaxTokenTTL, method.Config)
+		add(acl.AuthMethodDelete, method.Name, fmt.Sprintf("method %s | %s | %s %v", method.Name, method.Description, method.MaxTokenTTL, method.Config))
 		for _, rule := range s.rules(t, method.Name) {
-			add(nil, "", "rule %s | %s | %s | %s %s", rule.AuthMethod, rule.Description, rule.Selector, rule.BindType, rule.BindName)
+			add(nil, "", fmt.Sprintf("rule %s | %s | %s | %s %s", rule.AuthMethod, rule.Description, rule.Selector, rule.BindType, rule.BindName))
 		}
 	}
 	slices.Sort(described)

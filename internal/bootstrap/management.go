@@ -56,7 +56,7 @@ func (r *run) takeControl(ctx context.Context) error {
 		err := r.use(ctx, given)
 		if err == nil {
 			r.Outputs["secret_file"] = ""
-			r.warn("the cluster is adopted through the token in the environment, which is not saved to %s: later runs need it too", r.store.path)
+			r.warn(fmt.Sprintf("the cluster is adopted through the token in the environment, which is not saved to %s: later runs need it too", r.store.path))
 			return r.prepareOutDir()
 		}
 		if !unknownToken(err) && !errors.Is(err, errNotManagement) {
@@ -87,7 +87,7 @@ func (r *run) resume(ctx context.Context, saved savedSecret) error {
 	case !saved.encrypted && exposed(r.store.path):
 		// It may be mounted read-only, which is no reason to stop.
 		if err := r.apply(Change{Update, kindSecretFile, r.store.path, "mode"}, func() error { return os.Chmod(r.store.path, 0o600) }); err != nil {
-			r.warn("other users can read the management secret: %v", err)
+			r.warn(fmt.Sprintf("other users can read the management secret: %v", err))
 		}
 	}
 	if err == nil {
@@ -233,7 +233,7 @@ func (r *run) keep(secret consultoken.Secret, detail string) error {
 func (r *run) dropOffers() {
 	for _, path := range r.store.offers() {
 		if !r.store.offeredHere(path) {
-			r.warn("%s was offered to a Consul at another address; delete it unless it is another cluster's secret", path)
+			r.warn(fmt.Sprintf("%s was offered to a Consul at another address; delete it unless it is another cluster's secret", path))
 		} else if !r.DryRun {
 			_ = os.Remove(path)
 		}

@@ -13,8 +13,8 @@ import (
 // find their objects by it, so none of it may change.
 
 const (
-	// ReapPolicy is the policy for a token of `consulhook reap`.
-	ReapPolicy = namePrefix + "reap"
+	// reapPolicyName is the policy for a token of `consulhook reap`.
+	reapPolicyName = namePrefix + "reap"
 
 	// mark is in the description of each object of ours, and in nomadConfigFile.
 	mark            = "Managed by consulhook bootstrap"

@@ -47,7 +47,7 @@ func (r *run) namespaces(ctx context.Context) ([]string, error) {
 	}
 	self, _, err := clients.NomadGet[api.ACLToken](ctx, nomad, "/v1/acl/token/self", api.QueryOptions{})
 	if self.Type != "management" && !clients.NomadACLsOff(self, err) {
-		r.warn("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", "))
+		r.warn(fmt.Sprintf("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", ")))
 	}
 	return distinct(names), checkNamespaces(names)
 }
@@ -85,11 +85,11 @@ func (r *run) prefixes(namespaces []string, rules []*consulapi.ACLBindingRule) (
 		}
 		owners[prefix] = namespace
 		if !slices.Contains(namespaces, namespace) {
-			r.warn("namespace %q is not in this run, and keeps the service prefix %q until you delete its binding rules", namespace, prefix)
+			r.warn(fmt.Sprintf("namespace %q is not in this run, and keeps the service prefix %q until you delete its binding rules", namespace, prefix))
 		}
 		for _, other := range prefixes.Within(namespace) {
 			if prefix != "" {
-				r.warn("service names that begin with %q belong to namespace %q, so namespace %q cannot register them", prefixes[other], other, namespace)
+				r.warn(fmt.Sprintf("service names that begin with %q belong to namespace %q, so namespace %q cannot register them", prefixes[other], other, namespace))
 			}
 		}
 	}

@@ -32,7 +32,7 @@ const (
 // [consultoken.Cause] applies, the code is that cause.
 type Code string
 
-// The codes. Each is in [Codes] too.
+// The codes.
 const (
 	Connected       Code = "connected"
 	BadSetting      Code = "bad-setting"
@@ -91,21 +91,6 @@ const (
 
 	Leftovers Code = "leftovers"
 )
-
-// Codes returns every code.
-func Codes() []Code {
-	return []Code{
-		Connected, BadSetting, Unreachable, Timeout, TLS, WrongScheme, NoLeader, RateLimited, ServerError, Rejected,
-		EnterpriseOnly, ACLsDisabled, NotBootstrapped, Version, VersionTooOld, NotChecked,
-		TokenValid, TokenMissing, TokenNotFound, TokenExpired, TokenSwapped, TokenIsAccessor, TokenWhitespace,
-		TokenVariableIgnored, TokenFileOverrides, TokenReads, UseAllowed, UseRefused,
-		Trusted, AuthMethodMissing, JWTAudience, JWTIssuer, JWTSignature, JWKSUnreachable, StaticKeys, ClaimMappings,
-		MaxTokenTTL, BindingRulesMissing, BindingRuleDuplicated, NoDefaultIdentity,
-		JobInvalid, NameRefused, PlanWarning, InterpolatedName, LoginAllowed, LoginNotMade, LoginWrongName,
-		NoRuleMatches, RoleMissing, BindName, JWTExpired,
-		Leftovers,
-	}
-}
 
 // NoFix is the fix of a finding that reports something sound.
 const NoFix = "none is needed"
