@@ -49,7 +49,7 @@ adopted through --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.`,
 	flags.StringVar(&f.JWKSURL, "jwks-url", "", "trust the Nomad whose keys Consul's servers find at this `URL`")
 	flags.StringVar(&f.JWKSCAFile, "jwks-ca-file", "", "PEM `file` with the CA of --jwks-url")
 	flags.StringSliceVar(&f.Namespaces, "nomad-namespace", nil, "make a role for this `namespace` (repeatable, or with commas; default: all that Nomad lists)")
-	flags.BoolVar(&f.ConfineServices, "confine-services", false, "let each namespace register only service names that begin with \"NAMESPACE-\"")
+	flags.BoolVar(&f.ConfineServices, "confine-services", false, "let each namespace register only service names that begin with \"NAMESPACE-\"; it lasts until --confine-services=false")
 	flags.StringToStringVar(&f.ServicePrefixes, "service-prefix", nil, "give a namespace another prefix, as `namespace=prefix` (repeatable; implies --confine-services)")
 	flags.DurationVar(&f.ExecTokenTTL, "exec-token-ttl", 0, "also set up the auth method "+workloadauth.ExecMethod+", whose tokens expire after this `duration`")
 	flags.DurationVar(&f.Wait, "wait", time.Minute, "wait this `duration` for a Consul or Nomad that is not ready")
@@ -60,6 +60,7 @@ adopted through --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.`,
 
 func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	f.Consul, f.Nomad, f.Logger = api.DefaultConfig(), clients.Nomad, newLogger(cmd)
+	f.LiftConfinement = cmd.Flags().Changed("confine-services") && !f.ConfineServices
 	f.ConfineServices = f.ConfineServices || len(f.ServicePrefixes) > 0
 	if err := f.Validate(); err != nil {
 		return usageError(err.Error())

@@ -120,6 +120,10 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	})
 	must.Len(t, 3, consul.LoginTokens(t))
 
+	must.Eq(t, "Nothing to change.\n", run(0, "--jwks-url", nomad.JWKSURL()).output())
+	run(exitUsage, "--jwks-url", nomad.JWKSURL(), "--confine-services=false", "--service-prefix", "default=d-")
+	must.StrContains(t, run(0, "--jwks-url", nomad.JWKSURL(), "--confine-services=false").stdout.String(), "delete  binding rule")
+
 	lost := run(exitFailed, "--secret-file", filepath.Join(dir, "lost"))
 	must.StrContains(t, lost.stderr.String(), "acl-bootstrap-reset")
 	for _, secret := range bootstrapSecrets(t, dir) {

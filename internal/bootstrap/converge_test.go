@@ -253,8 +253,16 @@ func TestConfinement(t *testing.T) {
 	_, err := s.login(t, workloads, "a", "")
 	must.NoError(t, err)
 
+	// Options that are left out change nothing, and a new namespace is confined too.
+	s.ServicePrefixes = nil
+	s.mustRest(t)
+	s.ConfineServices = false
+	s.mustRest(t)
+	s.Namespaces = append(s.Namespaces, "new")
+	must.SliceContains(t, changes(s.mustRun(t)), `create binding rule nomad-workloads: services of namespace "new" with prefix "new-"`)
+
 	// A namespace that a run does not see keeps its names.
-	s.Namespaces, s.ServicePrefixes = []string{"a"}, nil
+	s.Namespaces, s.ConfineServices = []string{"a"}, true
 	must.StrContains(t, warnings(s.mustRest(t)), `namespace "a-b" is not in this run`)
 
 	s.ServicePrefixes = map[string]string{"a": "t_"}
@@ -264,9 +272,13 @@ func TestConfinement(t *testing.T) {
 	s.ServicePrefixes = map[string]string{"a": "z-"}
 	must.SliceContains(t, changes(s.mustRun(t)), `update binding rule nomad-workloads: services of namespace "a" with prefix "z-" description, selector`)
 
-	s.ConfineServices, s.ServicePrefixes = false, nil
-	must.StrContains(t, warnings(s.mustRun(t)), "any namespace may register any name")
+	s.ConfineServices, s.ServicePrefixes, s.LiftConfinement = false, nil, true
+	s.mustRun(t)
 	must.Len(t, 2, s.rules(t, workloads))
+	_, err = s.login(t, workloads, "unlisted", "a-web")
+	must.NoError(t, err)
+	s.LiftConfinement = false
+	s.mustRest(t)
 }
 
 func TestUntrustedKeysLeaveTheTokens(t *testing.T) {

@@ -52,8 +52,9 @@ func (r *run) namespaces(ctx context.Context) ([]string, error) {
 	return distinct(names), checkNamespaces(names)
 }
 
-// prefixes says which service names belong to which namespace. A namespace
-// that an earlier run confined keeps its names, as it may only be hidden.
+// prefixes says which service names belong to which namespace, and is nil if
+// they are not confined. What an earlier run gave a namespace lasts until it is
+// changed outright: an option may only be forgotten, and a namespace only hidden.
 func (r *run) prefixes(namespaces []string, rules []*consulapi.ACLBindingRule) (workloadauth.Prefixes, error) {
 	prefixes := workloadauth.Prefixes{}
 	for _, rule := range rules {
@@ -61,14 +62,14 @@ func (r *run) prefixes(namespaces []string, rules []*consulapi.ACLBindingRule) (
 			prefixes[namespace] = prefix
 		}
 	}
-	if !r.ConfineServices {
-		if len(prefixes) > 0 {
-			r.warn("service names were confined, and without --confine-services any namespace may register any name")
-		}
+	if r.LiftConfinement || !r.ConfineServices && len(prefixes) == 0 {
 		return nil, nil
 	}
+	r.ConfineServices = true
 	for _, namespace := range namespaces {
-		prefixes[namespace] = strings.ToLower(namespace) + "-"
+		if _, has := prefixes[namespace]; !has {
+			prefixes[namespace] = strings.ToLower(namespace) + "-"
+		}
 	}
 	for namespace, prefix := range r.ServicePrefixes {
 		if !slices.Contains(namespaces, namespace) {

@@ -37,9 +37,11 @@ type Options struct {
 	JWKSCAFile string
 	Namespaces []string
 	// ConfineServices limits each namespace to service names that begin with its
-	// entry in ServicePrefixes, or else with its own name and a dash.
+	// entry in ServicePrefixes, its earlier prefix, or else its own name and a dash.
 	ConfineServices bool
 	ServicePrefixes map[string]string
+	// LiftConfinement undoes an earlier run's ConfineServices, which otherwise lasts.
+	LiftConfinement bool
 	// ExecTokenTTL, unless 0, is the MaxTokenTTL of [workloadauth.ExecMethod].
 	ExecTokenTTL time.Duration
 
@@ -105,7 +107,7 @@ func checkAgents(nodes []string) error {
 
 func (o Options) checkTrust() error {
 	if o.JWKSURL == "" {
-		if o.JWKSCAFile != "" || len(o.Namespaces) > 0 || o.ConfineServices || o.ExecTokenTTL != 0 {
+		if o.JWKSCAFile != "" || len(o.Namespaces) > 0 || o.ConfineServices || o.LiftConfinement || o.ExecTokenTTL != 0 {
 			return errors.New("--jwks-ca-file, --nomad-namespace, --confine-services, --service-prefix and --exec-token-ttl need --jwks-url")
 		}
 		return nil
@@ -117,6 +119,9 @@ func (o Options) checkTrust() error {
 	}
 	if o.ExecTokenTTL != 0 && o.ExecTokenTTL < time.Minute {
 		return fmt.Errorf("--exec-token-ttl %s is under Consul's least, 1m", o.ExecTokenTTL)
+	}
+	if o.LiftConfinement && o.ConfineServices {
+		return errors.New("--service-prefix confines service names, so it cannot go with --confine-services=false")
 	}
 	for namespace, prefix := range o.ServicePrefixes {
 		if !servicePrefix.MatchString(prefix) {
