@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"os"
 	"strconv"
 	"time"
 
@@ -59,7 +60,10 @@ adopted through --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.`,
 }
 
 func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
-	f.Consul, f.Nomad, f.Logger = api.DefaultConfig(), clients.Nomad, newLogger(cmd)
+	f.Consul, f.Logger = api.DefaultConfig(), newLogger(cmd)
+	if os.Getenv("NOMAD_ADDR") != "" {
+		f.Nomad = clients.Nomad
+	}
 	f.LiftConfinement = cmd.Flags().Changed("confine-services") && !f.ConfineServices
 	f.ConfineServices = f.ConfineServices || len(f.ServicePrefixes) > 0
 	if err := f.Validate(); err != nil {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/consul/api"
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/program"
@@ -128,6 +129,29 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	must.StrContains(t, lost.stderr.String(), "acl-bootstrap-reset")
 	for _, secret := range bootstrapSecrets(t, dir) {
 		must.StrNotContains(t, printed.String(), secret)
+	}
+}
+
+func TestBootstrapWithoutNomadsAddress(t *testing.T) {
+	t.Parallel()
+	for name, acls := range map[string]bool{"Nomad's ACLs are on": true, "they are off": false} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			consul, dir := testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true}), t.TempDir()
+			nomad := testutil.StartNomad(t, testutil.NomadOptions{ACLs: acls})
+			_, err := nomad.Client.Namespaces().Register(&nomadapi.Namespace{Name: "prod"}, nil)
+			must.NoError(t, err)
+			keys := testutil.StartProxy(t, nomad.Address)
+			p := finish(t, 0, []string{"CONSUL_HTTP_ADDR=" + consul.Address, "NOMAD_TOKEN=" + nomad.ManagementToken}, "bootstrap", "--json",
+				"--secret-file", filepath.Join(dir, "secret"), "--out-dir", dir, "--jwks-url", "http://"+keys.Address+"/.well-known/jwks.json")
+			must.StrContains(t, p.stdout.String(), "nomad-default-tasks")
+			must.Eq(t, !acls, strings.Contains(p.stdout.String(), "nomad-prod-tasks"))
+			must.Eq(t, acls, strings.Contains(p.stderr.String(), "set NOMAD_ADDR and NOMAD_TOKEN"))
+			must.Len(t, 1, keys.Requests(testutil.Match{Path: "/v1/namespaces"}))
+			for _, request := range keys.Requests(testutil.Match{}) {
+				must.True(t, request.Token == "", must.Sprint("a token went to ", request.Path))
+			}
+		})
 	}
 }
 

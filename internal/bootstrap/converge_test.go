@@ -322,3 +322,14 @@ func TestNamespacesFromNomad(t *testing.T) {
 	register("Prod")
 	s.mustFail(t, `"Prod" and "prod" would share one role`)
 }
+
+func TestKeysWithNoNomadBehindThem(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.trust(t)
+	must.StrContains(t, warnings(s.mustRun(t)), "more namespaces than this run sets up (default)")
+	token, err := s.login(t, workloads, "default", "")
+	must.NoError(t, err)
+	must.Eq(t, "nomad-default-tasks", token.Roles[0].Name)
+	s.mustRest(t)
+}

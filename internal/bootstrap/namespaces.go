@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -16,40 +18,88 @@ import (
 	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
+const (
+	jwksPath = "/.well-known/jwks.json"
+	// besideKeysTimeout is short, as only Consul's servers need to reach that address.
+	besideKeysTimeout = 5 * time.Second
+)
+
 // namespaces returns, sorted, those that the operator named, or else Nomad's.
-func (r *run) namespaces(ctx context.Context) ([]string, error) {
-	if len(r.Namespaces) > 0 {
-		return distinct(r.Namespaces), nil
+func (r *run) namespaces(ctx context.Context, jwksCA string) (names []string, err error) {
+	switch {
+	case len(r.Namespaces) > 0:
+		names = r.Namespaces
+	case r.Nomad == nil:
+		names = r.namespacesBesideKeys(ctx, jwksCA)
+	default:
+		names, err = r.namespacesAtAddress(ctx)
 	}
+	return distinct(names), cmp.Or(err, checkNamespaces(names))
+}
+
+func (r *run) namespacesAtAddress(ctx context.Context) ([]string, error) {
 	nomad, err := r.Nomad()
 	if err != nil {
 		return nil, err
 	}
 	defer nomad.Close()
-	var listed []*api.Namespace
+	var names []string
 	mayPass := func(err error) bool {
 		status := clients.NomadStatus(err)
 		return status == 0 || status >= http.StatusInternalServerError
 	}
 	err = r.patiently(ctx, "Nomad", mayPass, func() (err error) {
-		listed, _, err = clients.NomadGet[[]*api.Namespace](ctx, nomad, "/v1/namespaces", api.QueryOptions{})
+		names, err = listNamespaces(ctx, nomad)
 		return err
 	})
-	if err == nil && len(listed) == 0 {
+	if err == nil && len(names) == 0 {
 		err = errors.New("it shows none to this token")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("listing Nomad's namespaces: %w\nCheck NOMAD_ADDR and NOMAD_TOKEN, or name them with --nomad-namespace", err)
 	}
-	var names []string
+	if !seesAllNamespaces(ctx, nomad) {
+		r.warn(fmt.Sprintf("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", ")))
+	}
+	return names, nil
+}
+
+// namespacesBesideKeys asks the server of the JWKS URL, which is usually Nomad.
+// Failing that, there is still the namespace that every Nomad has.
+func (r *run) namespacesBesideKeys(ctx context.Context, jwksCA string) []string {
+	ctx, cancel := context.WithTimeout(ctx, besideKeysTimeout)
+	defer cancel()
+	names := []string{api.DefaultNamespace}
+	if address, isNomads := strings.CutSuffix(r.JWKSURL, jwksPath); isNomads {
+		// It gets no token or client certificate, as it was not given as the address of Nomad's API.
+		nomad, err := api.NewClient(&api.Config{Address: address, TLSConfig: &api.TLSConfig{CACertPEM: []byte(jwksCA)}})
+		if err == nil {
+			defer nomad.Close()
+			listed, err := listNamespaces(ctx, nomad)
+			if names = distinct(append(names, listed...)); err == nil && seesAllNamespaces(ctx, nomad) {
+				return names
+			}
+		}
+	}
+	r.warn(fmt.Sprintf("NOMAD_ADDR is not set, so Nomad may have more namespaces than this run sets up (%s); "+
+		"set NOMAD_ADDR and NOMAD_TOKEN, or name them with --nomad-namespace, and run it again", strings.Join(names, ", ")))
+	return names
+}
+
+func listNamespaces(ctx context.Context, nomad *api.Client) (names []string, err error) {
+	listed, _, err := clients.NomadGet[[]api.Namespace](ctx, nomad, "/v1/namespaces", api.QueryOptions{})
+	if err != nil {
+		return nil, err
+	}
 	for _, namespace := range listed {
 		names = append(names, namespace.Name)
 	}
+	return names, nil
+}
+
+func seesAllNamespaces(ctx context.Context, nomad *api.Client) bool {
 	self, _, err := clients.NomadGet[api.ACLToken](ctx, nomad, "/v1/acl/token/self", api.QueryOptions{})
-	if self.Type != "management" && !clients.NomadACLsOff(self, err) {
-		r.warn(fmt.Sprintf("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", ")))
-	}
-	return distinct(names), checkNamespaces(names)
+	return self.Type == "management" || clients.NomadACLsOff(self, err)
 }
 
 // prefixes says which service names belong to which namespace, and is nil if

@@ -22,6 +22,7 @@ type Options struct {
 	// Consul's token is used only to adopt a cluster that has no SecretFile.
 	Consul *consulapi.Config
 	// Nomad is called only to list namespaces: with a JWKSURL and no Namespaces.
+	// It is nil if the operator gave no address for Nomad's API.
 	Nomad  func() (*nomadapi.Client, error)
 	Logger hclog.Logger
 

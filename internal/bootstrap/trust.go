@@ -29,7 +29,7 @@ type method struct {
 // trustNomad lets Nomad's workloads log in. Roles come first, so that no login
 // meets a rule that binds nothing.
 func (r *run) trustNomad(ctx context.Context, jwksCA string) error {
-	namespaces, err := r.namespaces(ctx)
+	namespaces, err := r.namespaces(ctx, jwksCA)
 	if err != nil {
 		return err
 	}
