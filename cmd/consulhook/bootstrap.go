@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/hashicorp/consul/api"
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/bootstrap"
-	"github.com/consulhook/consulhook/internal/clients"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
@@ -62,7 +62,7 @@ adopted through --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.`,
 func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	f.Consul, f.Logger = api.DefaultConfig(), newLogger(cmd)
 	if os.Getenv("NOMAD_ADDR") != "" {
-		f.Nomad = clients.Nomad
+		f.Nomad = nomadapi.DefaultConfig()
 	}
 	f.LiftConfinement = cmd.Flags().Changed("confine-services") && !f.ConfineServices
 	f.ConfineServices = f.ConfineServices || len(f.ServicePrefixes) > 0

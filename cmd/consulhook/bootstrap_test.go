@@ -76,6 +76,7 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 		return p
 	}
 	run(exitUsage, "--recipient", "nobody")
+	run(exitUsage, "--secret-file", filepath.Join(dir, "secrets")+"/")
 	must.StrContains(t, run(0, "--dry-run", "--json").stdout.String(), `"pending_changes": "13"`)
 	must.StrContains(t, run(0).stdout.String(), "again with --jwks-url")
 

@@ -301,19 +301,20 @@ func TestNamespacesFromNomad(t *testing.T) {
 		must.NoError(t, err)
 	}
 	register("prod")
-	proxy, token := testutil.StartProxy(t, nomad.Address), ""
-	s.Nomad = func() (*nomadapi.Client, error) {
-		return nomadapi.NewClient(&nomadapi.Config{Address: "http://" + proxy.Address, SecretID: token})
+	proxy := testutil.StartProxy(t, nomad.Address)
+	for _, scheme := range []string{"", "https://", "http://"} {
+		s.Nomad = &nomadapi.Config{Address: scheme + proxy.Address}
+		_, err := Run(t.Context(), s.Options)
+		must.ErrorContains(t, err, "--nomad-namespace")
+		must.StrNotContains(t, err.Error(), "gave up")
 	}
-	_, err := Run(t.Context(), s.Options)
-	must.ErrorContains(t, err, "--nomad-namespace")
 
-	token = nomad.NewToken(t, `namespace "prod" { policy = "read" }`)
+	s.Nomad.SecretID = nomad.NewToken(t, `namespace "prod" { policy = "read" }`) + "\r\n"
 	result := s.mustRun(t)
 	must.StrContains(t, warnings(result), "may use (prod)")
 	must.MapNotContainsKey(t, result.Outputs, "role_default")
 
-	token = nomad.ManagementToken
+	s.Nomad.SecretID = nomad.ManagementToken
 	proxy.Inject(testutil.Match{Times: 1}, testutil.Answer(http.StatusInternalServerError, "No cluster leader"))
 	result = s.mustRun(t)
 	must.SliceEmpty(t, result.Warnings)
@@ -331,5 +332,8 @@ func TestKeysWithNoNomadBehindThem(t *testing.T) {
 	token, err := s.login(t, workloads, "default", "")
 	must.NoError(t, err)
 	must.Eq(t, "nomad-default-tasks", token.Roles[0].Name)
-	s.mustRest(t)
+	must.StrNotContains(t, warnings(s.mustRest(t)), jwksPath)
+
+	s.JWKSURL = strings.TrimSuffix(s.JWKSURL, jwksPath)
+	must.StrContains(t, warnings(s.mustRun(t)), "Nomad serves its keys at "+jwksPath)
 }

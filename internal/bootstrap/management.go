@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"regexp"
+	"strings"
 
 	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
@@ -105,7 +106,14 @@ func (r *run) givenToken() (consultoken.Secret, error) {
 			return saved.secret, err
 		}
 	}
-	return consultoken.NewSecret(r.Consul.Token), nil
+	if strings.TrimSpace(r.Consul.Token) == "" {
+		return consultoken.Secret{}, nil
+	}
+	secret, err := parseSecret(r.Consul.Token)
+	if err != nil {
+		return secret, fmt.Errorf("CONSUL_HTTP_TOKEN %w; correct it, or unset it", err)
+	}
+	return secret, nil
 }
 
 var errNotManagement = errors.New(`it lacks acl = "write"; use a token that has the global-management policy`)

@@ -198,6 +198,12 @@ func TestAdoption(t *testing.T) {
 		s.Consul.Token = consul.NewToken(t, `acl = "write"`)
 		must.StrContains(t, warnings(s.mustRun(t)), "not saved")
 		must.FileNotExists(t, s.SecretFile)
+		s.Consul.Token = consul.ManagementToken + "\n" + stranger
+		s.mustFail(t, "CONSUL_HTTP_TOKEN must hold a token's secret on one line")
+		for _, stray := range []string{" ", "\r\n"} {
+			s.Consul.Token = consul.ManagementToken + stray
+			s.mustRest(t)
+		}
 		s.Consul.Token, s.Consul.TokenFile = "", tempFile(t, consul.ManagementToken+"\n")
 		s.mustRest(t)
 		must.SliceEmpty(t, s.proxy.Requests(bootstrapCall))

@@ -38,15 +38,18 @@ func (r *run) namespaces(ctx context.Context, jwksCA string) (names []string, er
 }
 
 func (r *run) namespacesAtAddress(ctx context.Context) ([]string, error) {
-	nomad, err := r.Nomad()
+	const next = "Check NOMAD_ADDR and NOMAD_TOKEN, or name them with --nomad-namespace"
+	config := *r.Nomad
+	config.SecretID = strings.TrimSpace(config.SecretID)
+	nomad, err := api.NewClient(&config)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("connecting to Nomad for its namespaces: %w\n%s", err, next)
 	}
 	defer nomad.Close()
 	var names []string
 	mayPass := func(err error) bool {
 		status := clients.NomadStatus(err)
-		return status == 0 || status >= http.StatusInternalServerError
+		return status == 0 && temporary(err) || status >= http.StatusInternalServerError
 	}
 	err = r.patiently(ctx, "Nomad", mayPass, func() (err error) {
 		names, err = listNamespaces(ctx, nomad)
@@ -56,7 +59,7 @@ func (r *run) namespacesAtAddress(ctx context.Context) ([]string, error) {
 		err = errors.New("it shows none to this token")
 	}
 	if err != nil {
-		return nil, fmt.Errorf("listing Nomad's namespaces: %w\nCheck NOMAD_ADDR and NOMAD_TOKEN, or name them with --nomad-namespace", err)
+		return nil, fmt.Errorf("listing Nomad's namespaces: %w\n%s", err, next)
 	}
 	if !seesAllNamespaces(ctx, nomad) {
 		r.warn(fmt.Sprintf("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", ")))

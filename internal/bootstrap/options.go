@@ -21,9 +21,9 @@ import (
 type Options struct {
 	// Consul's token is used only to adopt a cluster that has no SecretFile.
 	Consul *consulapi.Config
-	// Nomad is called only to list namespaces: with a JWKSURL and no Namespaces.
+	// Nomad is used only to list namespaces: with a JWKSURL and no Namespaces.
 	// It is nil if the operator gave no address for Nomad's API.
-	Nomad  func() (*nomadapi.Client, error)
+	Nomad  *nomadapi.Config
 	Logger hclog.Logger
 
 	SecretFile string
@@ -67,6 +67,9 @@ func (o Options) Validate() error {
 func (o Options) checkPaths() error {
 	if o.SecretFile == "" || o.OutDir == "" {
 		return errors.New("give both --secret-file and --out-dir")
+	}
+	if _, name := filepath.Split(o.SecretFile); name == "" {
+		return errors.New("--secret-file names a file, not a folder")
 	}
 	secret, err := filepath.Abs(o.SecretFile)
 	if err != nil {

@@ -73,12 +73,18 @@ func (s *secretStore) read(path string) (savedSecret, error) {
 			return savedSecret{}, fmt.Errorf("%s is encrypted, and %w", path, err)
 		}
 	}
+	if saved.secret, err = parseSecret(text); err != nil {
+		return savedSecret{}, fmt.Errorf("%s %w; correct it, or move it away", path, err)
+	}
+	return saved, nil
+}
+
+func parseSecret(text string) (consultoken.Secret, error) {
 	text = strings.TrimSpace(text)
 	if text == "" || len(text) > maxSecretBytes || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
-		return savedSecret{}, fmt.Errorf("%s must hold a token's secret on one line, and nothing else; correct it, or move it away", path)
+		return consultoken.Secret{}, errors.New("must hold a token's secret on one line, and nothing else")
 	}
-	saved.secret = consultoken.NewSecret(text)
-	return saved, nil
+	return consultoken.NewSecret(text), nil
 }
 
 func (s *secretStore) write(path string, secret consultoken.Secret) (err error) {

@@ -29,6 +29,10 @@ type method struct {
 // trustNomad lets Nomad's workloads log in. Roles come first, so that no login
 // meets a rule that binds nothing.
 func (r *run) trustNomad(ctx context.Context, jwksCA string) error {
+	if !strings.Contains(r.JWKSURL, jwksPath) {
+		// Consul takes any JSON object for a set of keys.
+		r.warn("Nomad serves its keys at " + jwksPath + ", which --jwks-url does not name; unless it serves a copy of them, no workload can log in")
+	}
 	namespaces, err := r.namespaces(ctx, jwksCA)
 	if err != nil {
 		return err
