@@ -114,12 +114,7 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	alloc := nomad.Run(t, bootstrapJob)
 	must.Eq(t, "hello", bootstrapRead(t, nomad.DataDir, "alloc", alloc.ID, "app", "local", "greeting"))
 	consul.Client = admin
-	testutil.Eventually(t, func() error {
-		if instances := consul.InstancesOf(t, alloc.ID); len(instances) != 2 {
-			return fmt.Errorf("the catalog holds %v", instances)
-		}
-		return nil
-	})
+	awaitInstanceCount(t, consul, alloc.ID, 2)
 	must.Len(t, 3, consul.LoginTokens(t))
 
 	must.Eq(t, "Nothing to change.\n", run(0, "--jwks-url", nomad.JWKSURL()).output())
@@ -131,6 +126,82 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	for _, secret := range bootstrapSecrets(t, dir) {
 		must.StrNotContains(t, printed.String(), secret)
 	}
+}
+
+const bootstrapExecTask = `
+identity {
+  name = "consul_default"
+  aud  = ["consul.io"]
+  ttl  = "1h"
+  file = true
+}
+env {
+  CONSUL_HTTP_ADDR = %q
+}`
+
+func TestBootstrapEquipsANomadServerAndExec(t *testing.T) {
+	t.Parallel()
+	consul, dir := testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true}), t.TempDir()
+	env := []string{"CONSUL_HTTP_ADDR=" + consul.Address}
+	args := []string{"bootstrap", "--secret-file", filepath.Join(dir, "secret"), "--out-dir", dir}
+	finish(t, 0, env, args...)
+	serverToken := bootstrapRead(t, dir, "nomad-server.token")
+	nomad := testutil.StartNomad(t, testutil.NomadOptions{
+		ConsulAddress: consul.Address, ConsulToken: serverToken,
+		NoDefaultIdentities: true, ConfigFiles: []string{filepath.Join(dir, "nomad.hcl")},
+	})
+	finish(t, 0, append(env, nomad.Env()...), append(args, "--jwks-url", nomad.JWKSURL(), "--exec-token-ttl", "10m")...)
+	consul.Client = consul.ClientWith(t, bootstrapRead(t, dir, "secret"))
+	_, err := consul.Client.KV().Put(&api.KVPair{Key: "default/greeting", Value: []byte("hello")}, nil)
+	must.NoError(t, err)
+
+	t.Run("servers can advertise themselves and find one another", func(t *testing.T) {
+		server := consul.ClientWith(t, serverToken)
+		_, err := server.Agent().Self()
+		must.NoError(t, err)
+		must.NoError(t, server.Agent().ServiceRegister(&api.AgentServiceRegistration{Name: "nomad", Tags: []string{"serf"}}))
+		testutil.Eventually(t, func() error {
+			if peers, _, err := server.Catalog().Service("nomad", "serf", nil); len(peers) == 0 {
+				return fmt.Errorf("the catalog shows no server: %w", err)
+			}
+			return nil
+		})
+	})
+	t.Run("a job's services come and go", func(t *testing.T) {
+		alloc := nomad.Run(t, bootstrapJob)
+		awaitInstanceCount(t, consul, alloc.ID, 2)
+		nomad.Stop(t, alloc)
+		testutil.Eventually(t, func() error {
+			services, err := consul.Client.Agent().ServicesWithFilter(`Service != "nomad"`)
+			if len(services) > 0 {
+				return fmt.Errorf("the agent holds %d services", len(services))
+			}
+			return err
+		})
+	})
+	t.Run("exec logs in for a token that expires", func(t *testing.T) {
+		wrapper, err := exec.LookPath("consulhook")
+		must.NoError(t, err)
+		reader, err := program.Find("consul")
+		must.NoError(t, err)
+		script := fmt.Sprintf(`%q exec --auth-method nomad-workloads-exec -- /bin/sh -c '"$0" kv get default/greeting && "$0" acl token read -self | grep -v SecretID' %q > local/report`, wrapper, reader)
+		job := doctorJob{id: "reader", script: script, task: fmt.Sprintf(bootstrapExecTask, consul.Address)}
+		alloc := nomad.AwaitAlloc(t, nomad.Submit(t, job.hcl()), nomadapi.AllocClientStatusComplete)
+		report := bootstrapRead(t, nomad.DataDir, "alloc", alloc.ID, "t", "local", "report")
+		must.StrHasPrefix(t, "hello\n", report)
+		must.StrContains(t, report, "Expiration Time:")
+		must.SliceEmpty(t, consul.TokensOf(t, alloc.ID))
+	})
+}
+
+func awaitInstanceCount(t *testing.T, consul *testutil.Consul, allocID string, want int) {
+	t.Helper()
+	testutil.Eventually(t, func() error {
+		if instances := consul.InstancesOf(t, allocID); len(instances) != want {
+			return fmt.Errorf("the catalog holds %v", instances)
+		}
+		return nil
+	})
 }
 
 func TestBootstrapWithoutNomadsAddress(t *testing.T) {
