@@ -68,6 +68,24 @@ func doctorJobCases() []doctorCase {
 				r.findings().find(r.t, doctor.LoginAllowed, `role "nomad-default-tasks"`)
 			}},
 		{system: job, level: fault, code: doctor.JobInvalid, says: []string{"absent.hcl"}, cause: func(r *doctorRun) { r.add(filepath.Join(r.t.TempDir(), "absent.hcl")) }},
+		{name: "nothing can parse it", system: job, level: warning, code: doctor.NotChecked, says: []string{"NOMAD_BIN"},
+			cause: given(doctorJob{group: web}, func(r *doctorRun) { r.set("NOMAD_BIN=" + filepath.Join(r.t.TempDir(), "absent")) }),
+			then: func(r *doctorRun, _ doctor.Finding, _ doctorFindings) {
+				r.set("NOMAD_BIN=", "PATH="+r.t.TempDir())
+				r.findings().find(r.t, doctor.LoginAllowed)
+				r.set("NOMAD_ADDR=http://" + r.refusingAddress())
+				all := r.findings()
+				must.SliceEmpty(r.t, all.of(job).at(fault))
+				all.of(job).find(r.t, doctor.NotChecked, "connection refused")
+			}},
+		{name: "its parser hangs", system: job, level: info, code: doctor.LoginAllowed, cause: given(doctorJob{group: web}),
+			then: func(r *doctorRun, _ doctor.Finding, _ doctorFindings) {
+				parser := r.file("nomad", "#!/bin/sh\nexec sleep 600\n")
+				must.NoError(r.t, os.Chmod(parser, 0o700))
+				r.set("NOMAD_BIN=" + parser)
+				r.add("--timeout", "2s")
+				r.findings().of(job).at(warning).find(r.t, doctor.NotChecked, "raise --timeout")
+			}},
 		{system: job, level: fault, code: doctor.NameRefused, says: []string{"NOMAD_META_tire", "NOMAD_META_tier"},
 			cause: given(doctorJob{group: `service { name = "web-${NOMAD_META_tire}" }`})},
 		{system: job, level: warning, code: doctor.PlanWarning, says: []string{"DNS cannot look up"}, cause: given(doctorJob{group: `service { name = "a_b" }`})},

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/plan"
+	"github.com/consulhook/consulhook/internal/program"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -52,6 +54,14 @@ func (t trust) checkJob(result plan.Result, err error) []Finding {
 }
 
 func unplanned(err error) []Finding {
+	// A job is not to blame for a parser that is missing, down or slow.
+	if _, missing := program.Find("nomad"); missing != nil && strings.HasSuffix(err.Error(), missing.Error()) {
+		return []Finding{Job.found(Warning, NotChecked, "not checked: "+err.Error(),
+			"put the nomad program on PATH or in NOMAD_BIN, or give the job as the JSON that `nomad job run -output JOBFILE` prints")}
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		return []Finding{Job.found(Warning, NotChecked, "not checked: "+err.Error(), "raise --timeout")}
+	}
 	if _, refused := errors.AsType[*hooks.NameError](err); !refused {
 		return []Finding{Job.found(Error, JobInvalid, err.Error(), "correct the job file or its variables, until `consulhook plan JOBFILE` accepts it")}
 	}
