@@ -45,6 +45,8 @@ func doctorConnectionCases() (cases []doctorCase) {
 			cause: func(r *doctorRun) { r.set("NOMAD_ADDR=" + strings.TrimPrefix(r.nomad.Address, "http://")) }},
 		{name: "forced by CONSUL_HTTP_SSL", system: doctor.Consul, level: doctor.Error, code: doctor.WrongScheme, says: []string{"unset CONSUL_HTTP_SSL"},
 			cause: func(r *doctorRun) { r.set("CONSUL_HTTP_ADDR=http://"+r.consul.Address, "CONSUL_HTTP_SSL=true") }},
+		{name: "a slash after the address", system: doctor.Consul, level: doctor.Error, code: doctor.Rejected, says: []string{`remove the "/" at the end of CONSUL_HTTP_ADDR`},
+			cause: func(r *doctorRun) { r.set("CONSUL_HTTP_ADDR=http://" + r.consul.Address + "/") }},
 		{name: "a namespace on Community Edition", system: doctor.Consul, level: doctor.Error, code: doctor.EnterpriseOnly,
 			cause: func(r *doctorRun) { r.set("CONSUL_NAMESPACE=default") }},
 		{name: "as newer Consul says it", system: doctor.Consul, level: doctor.Error, code: doctor.NotBootstrapped, cause: func(r *doctorRun) {
@@ -104,6 +106,12 @@ func doctorConnectionCasesOf(system doctor.System, variable string) []doctorCase
 		{level: doctor.Error, code: doctor.NoLeader, then: otherIsChecked, cause: answer(200, `""`)},
 		{level: doctor.Error, code: doctor.RateLimited, cause: answer(429, "")},
 		{name: "another program's page", level: doctor.Error, code: doctor.Rejected, cause: answer(200, "<html>")},
+		{name: "the other system's address", level: doctor.Error, code: doctor.Rejected, says: []string{"that answers at", "set " + variable}, then: otherIsChecked,
+			cause: func(r *doctorRun) {
+				r.set(variable + "=" + map[doctor.System]string{doctor.Consul: "http://" + r.consul.Address, doctor.Nomad: r.nomad.Address}[other])
+			}},
+		{name: "a line end after the address", level: doctor.Error, code: doctor.BadSetting, says: []string{"set " + variable + " to the bare address"}, then: otherIsChecked,
+			cause: func(r *doctorRun) { r.set(variable + "=http://" + r.proxy(system).Address + "\r") }},
 		{name: "a proxy that echoes the token", level: doctor.Error, code: doctor.ServerError, says: []string{"[redacted]"}, cause: func(r *doctorRun) {
 			answer(502, strings.Repeat(".", 275)+r.nomad.ManagementToken+r.consul.ManagementToken)(r)
 		}, then: func(r *doctorRun, found doctor.Finding, _ doctorFindings) {

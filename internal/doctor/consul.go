@@ -93,6 +93,11 @@ func (c *consulSide) leader(ctx context.Context) (string, error) {
 	})
 }
 
+func (c *consulSide) isOther(ctx context.Context) bool {
+	regions, err := getConsul[[]string](ctx, c, "/v1/regions", consultoken.Secret{})
+	return err == nil && len(regions) > 0
+}
+
 func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (holder, error) {
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil

@@ -139,6 +139,10 @@ func (s *side) failure(doing string, err error) Finding {
 		cause = consultoken.CauseRejected
 	}
 	finding := s.system.explained(Error, cause, fmt.Sprintf("%s at %s: %s", doing, s.endpoint, s.quote(err)))
+	// Consul's client keeps that slash, and asks for //v1.
+	if cause == consultoken.CauseRejected && s.system == Consul && strings.HasSuffix(s.endpoint.url, "/") {
+		finding.Fix = fmt.Sprintf(`remove the "/" at the end of %s; if that does not help, %s`, s.endpoint.variable, finding.Fix)
+	}
 	if cause == consultoken.CauseUnreachable && s.system == Nomad && inTask() {
 		finding.Fix += "; in a task, `" + `env { NOMAD_ADDR = "unix://${NOMAD_SECRETS_DIR}/api.sock" }` + "` always reaches it"
 	}

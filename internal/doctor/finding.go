@@ -116,6 +116,13 @@ func (s System) explained(level Level, cause consultoken.Cause, evidence string)
 
 func (s System) title() string { return strings.ToUpper(string(s[:1])) + string(s[1:]) }
 
+func (s System) other() System {
+	if s == Consul {
+		return Nomad
+	}
+	return Consul
+}
+
 // about puts a subject before the message.
 func (f Finding) about(subject string) Finding {
 	f.Message = subject + ": " + f.Message

@@ -87,6 +87,11 @@ func (n *nomadSide) leader(ctx context.Context) (string, error) {
 	return getNomad[string](ctx, n, "/v1/status/leader", api.QueryOptions{AllowStale: true})
 }
 
+func (n *nomadSide) isOther(ctx context.Context) bool {
+	datacenters, err := getNomad[[]string](ctx, n, "/v1/catalog/datacenters", api.QueryOptions{})
+	return err == nil && len(datacenters) > 0
+}
+
 func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (holder, error) {
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil

@@ -17,6 +17,8 @@ import (
 type server interface {
 	// leader is empty if there is none.
 	leader(ctx context.Context) (string, error)
+	// isOther reports whether the address serves a public path that only the other system has.
+	isOther(ctx context.Context) bool
 	// identify fails only if the system gave no verdict on the token.
 	identify(ctx context.Context, token consultoken.Secret) (holder, error)
 	accessors(ctx context.Context, token consultoken.Secret) ([]string, error)
@@ -65,6 +67,10 @@ func (s *side) accepted() bool {
 // connect checks the connection and the credential.
 func (s *side) connect(ctx context.Context) []Finding {
 	findings := slices.Clone(s.credential.findings)
+	if value := os.Getenv(s.endpoint.variable); value != withoutStrays(value) {
+		return append(findings, s.system.found(Error, BadSetting, "there are stray characters around the address "+s.endpoint.String(),
+			fmt.Sprintf("set %s to the bare address, with no white space, line end or quotes in the value", s.endpoint.variable)))
+	}
 	if s.setup != nil {
 		return append(findings, s.system.found(Error, BadSetting,
 			fmt.Sprintf("no client can be made for %s: %v", s.endpoint, s.setup),
@@ -85,15 +91,22 @@ func (s *side) connect(ctx context.Context) []Finding {
 	default:
 		connected += ", and its leader is " + leader
 	}
-	s.answers = true
+	var unidentified error
+	if !s.credential.broken {
+		s.holder, unidentified = s.identify(ctx, s.credential.secret)
+	}
+	// Both systems have the paths that were asked so far.
+	if s.holder.standing != valid && s.isOther(ctx) {
+		s.holder = holder{}
+		finding := s.system.explained(Error, consultoken.CauseRejected, fmt.Sprintf("it is %s that answers at %s", s.system.other().title(), s.endpoint))
+		finding.Fix += fmt.Sprintf(": set %s to the HTTP address of a %s agent", s.endpoint.variable, s.system.title())
+		return append(findings, finding)
+	}
 	findings = slices.Insert(findings, 0, s.system.found(Info, Connected, connected, NoFix))
-	if s.credential.broken {
-		return findings
+	if unidentified != nil {
+		return append(findings, s.failure("asking about the token", unidentified))
 	}
-	if s.holder, err = s.identify(ctx, s.credential.secret); err != nil {
-		s.answers = false
-		return append(findings, s.failure("asking about the token", err))
-	}
+	s.answers = true
 	return append(findings, s.verdict()...)
 }
 
@@ -130,12 +143,8 @@ func (s *side) missing(level Level) Finding {
 	case inTask():
 		fix = "add `identity { env = true }` to the task and run the job again, which sets NOMAD_TOKEN; " + grantToTask()
 	}
-	other := Consul
-	if s.system == Consul {
-		other = Nomad
-	}
 	return s.system.found(level, TokenMissing, fmt.Sprintf("%s is empty or not set, so %s takes requests as anonymous; a %s token counts for nothing there",
-		s.credential.source, s.system.title(), other.title()), fix)
+		s.credential.source, s.system.title(), s.system.other().title()), fix)
 }
 
 func grantToTask() string {
