@@ -55,7 +55,7 @@ func (t trust) checkJob(result plan.Result, err error) []Finding {
 
 func unplanned(err error) []Finding {
 	// A job is not to blame for a parser that is missing, down or slow.
-	if _, missing := program.Find("nomad"); missing != nil && strings.HasSuffix(err.Error(), missing.Error()) {
+	if _, missing := errors.AsType[*program.MissingError](err); missing {
 		return []Finding{Job.found(Warning, NotChecked, "not checked: "+err.Error(),
 			"put the nomad program on PATH or in NOMAD_BIN, or give the job as the JSON that `nomad job run -output JOBFILE` prints")}
 	}
