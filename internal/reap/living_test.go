@@ -94,6 +94,15 @@ func TestTheLivingStay(t *testing.T) {
 		must.SliceEmpty(t, w.toNomad.Requests(allocRead))
 	})
 
+	w.run(t, "older Nomad's pages lead back to the first", func(t *testing.T, w *world) {
+		w.toNomad.Inject(allocList, func(rw http.ResponseWriter, r *http.Request, next http.Handler) {
+			r.URL.RawQuery = strings.NewReplacer("per_page=1000", "per_page=1", "next_token=", "ignored=").Replace(r.URL.RawQuery)
+			next.ServeHTTP(rw, r)
+		})
+		w.expect(t, w.pass(t, sole), Kept, "running", living...)
+		must.SliceEmpty(t, w.toNomad.Requests(allocRead))
+	})
+
 	w.run(t, "it is disconnected, or has a new status", func(t *testing.T, w *world) {
 		for _, status := range []string{api.AllocClientStatusUnknown, "hibernating"} {
 			w.toNomad.Heal()

@@ -15,7 +15,12 @@ import (
 	"github.com/consulhook/consulhook/internal/clients"
 )
 
-const pageSize = 1000
+const (
+	pageSize = 1000
+	onePage  = 0
+)
+
+var errPagesRepeat = errors.New("the pages of the list repeat")
 
 // allocation is the part of an allocation that a look needs.
 type allocation struct {
@@ -78,8 +83,17 @@ func (s *survey) record(alloc allocation, region string) {
 }
 
 // listAll reads every page, from a server that has a leader.
-func listAll[T any](ctx context.Context, n nomad, path string) (all []T, err error) {
-	for options, seen := (api.QueryOptions{PerPage: pageSize}), map[string]bool{}; ; {
+func listAll[T any](ctx context.Context, n nomad, path string) ([]T, error) {
+	all, err := listPages[T](ctx, n, path, pageSize)
+	// Nomad 1.9 compares its page marks as text, so index 100 leads back to 99.
+	if errors.Is(err, errPagesRepeat) {
+		return listPages[T](ctx, n, path, onePage)
+	}
+	return all, err
+}
+
+func listPages[T any](ctx context.Context, n nomad, path string, perPage int32) (all []T, err error) {
+	for options, seen := (api.QueryOptions{PerPage: perPage}), map[string]bool{}; ; {
 		page, meta, err := get[[]T](ctx, n, path, options)
 		switch {
 		case err != nil:
@@ -87,7 +101,7 @@ func listAll[T any](ctx context.Context, n nomad, path string) (all []T, err err
 		case !meta.KnownLeader || meta.LastContact > 0:
 			return nil, errors.New("the list is not from the leader, and may be stale")
 		case seen[meta.NextToken]:
-			return nil, errors.New("the pages of the list repeat")
+			return nil, errPagesRepeat
 		}
 		if all = append(all, page...); meta.NextToken == "" {
 			return all, nil
