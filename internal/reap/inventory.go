@@ -10,8 +10,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"path"
 	"slices"
+	"strings"
 	"sync"
+	"unicode"
 
 	"github.com/hashicorp/consul/api"
 	"golang.org/x/sync/errgroup"
@@ -137,7 +140,14 @@ func listCatalog(ctx context.Context, client *consultoken.Client) ([]Instance, e
 	var mu sync.Mutex
 	var instances []Instance
 	err = forEach(ctx, MaxInFlight, nodes, func(ctx context.Context, node *api.Node) error {
-		services, err := servicesOn(ctx, client, node.Node)
+		nameOrID := node.Node
+		if !fitsInURL(nameOrID) {
+			// Every agent has an ID, so Nomad has registered nothing on a node without one.
+			if nameOrID = node.ID; nameOrID == "" {
+				return nil
+			}
+		}
+		services, err := servicesOn(ctx, client, nameOrID)
 		mu.Lock()
 		defer mu.Unlock()
 		for _, service := range services {
@@ -149,6 +159,13 @@ func listCatalog(ctx context.Context, client *consultoken.Client) ([]Instance, e
 		return err
 	})
 	return instances, err
+}
+
+// fitsInURL reports whether Consul takes a name as the end of a path. It stores
+// any name, but redirects or refuses such a path however it is escaped.
+func fitsInURL(name string) bool {
+	tail := "/" + strings.TrimSuffix(name, "/")
+	return name != "/" && path.Clean(tail) == tail && !strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsPrint(r) })
 }
 
 func servicesOn(ctx context.Context, client *consultoken.Client, node string) ([]*api.AgentService, error) {

@@ -175,6 +175,32 @@ func TestRemovingInstances(t *testing.T) {
 		must.Len(t, 1, w.toConsul.Requests(agentDeregister))
 	})
 
+	w.run(t, "a node's name does not fit in a URL", func(t *testing.T, w *world) {
+		var ghosts []string
+		for _, name := range []string{"https://db.example", "..", "/", "a\x1bb", "a b/c?d#e%2F/"} {
+			ghost := &consulapi.AgentService{ID: instanceID(uuid.NewString()), Service: "web"}
+			ghosts = append(ghosts, ghost.ID)
+			for _, node := range []*consulapi.CatalogRegistration{
+				{Node: name, ID: uuid.NewString(), Address: "127.0.0.1", Service: ghost},
+				{Node: "external/" + name, Address: "127.0.0.1"},
+			} {
+				_, err := w.consul.Client.Catalog().Register(node, nil)
+				must.NoError(t, err)
+				defer func() {
+					_, err := w.consul.Client.Catalog().Deregister(&consulapi.CatalogDeregistration{Node: node.Node}, nil)
+					must.NoError(t, err)
+				}()
+			}
+		}
+		report := w.pass(t, Config{SoleCluster: true})
+		left, _, err := w.consul.Client.Catalog().Service("web", "", nil)
+		must.NoError(t, err)
+		must.SliceEmpty(t, left)
+		for _, ghost := range ghosts {
+			must.Eq(t, Removed, itemOf(t, report, ghost).Outcome)
+		}
+	})
+
 	w.run(t, "without node:write its token waits", func(t *testing.T, w *world) {
 		allocID, good := uuid.NewString(), w.consulToken
 		ghost, token, other := w.ghost(t, allocID), w.logins.Stamped(t, allocID, "").AccessorID, w.orphan(t)
@@ -217,5 +243,18 @@ func TestRemovingInstances(t *testing.T) {
 		must.Error(t, err)
 		w.expect(t, report, Failed, `keeps coming back on node "far"`, id)
 		must.Len(t, maxTries, w.toConsul.Requests(catalogDeregister))
+	})
+
+	// Nothing can remove its instance, so it comes last.
+	w.run(t, "an ID does not fit in a URL", func(t *testing.T, w *world) {
+		odd, stuck := instanceID(uuid.NewString())+"a b/c?d#e%2F", instanceID(uuid.NewString())+"/../bystander"
+		for _, id := range []string{odd, stuck, "bystander"} {
+			must.NoError(t, w.consul.Client.Agent().ServiceRegister(&consulapi.AgentServiceRegistration{ID: id, Name: "web"}))
+		}
+		report, err := w.reaper(t, Config{}).Pass(t.Context())
+		must.ErrorContains(t, err, "cannot take this ID in a URL")
+		w.expect(t, report, Removed, "", odd)
+		w.expect(t, report, Failed, "stop the agent", stuck)
+		must.SliceContains(t, w.everything(t), "bystander")
 	})
 }

@@ -66,6 +66,10 @@ func (r instanceRemover) removeFromAgent(ctx context.Context, t *thing) (done bo
 	err = r.client.Do(ctx, func(ctx context.Context, client *api.Client) error {
 		return client.Agent().ServiceDeregisterOpts(t.ID, (&api.QueryOptions{Namespace: t.namespace, Partition: t.partition}).WithContext(ctx))
 	})
+	if consultoken.Classify(err) == consultoken.CauseRejected && !fitsInURL(t.ID) {
+		return false, fmt.Errorf("removing it from the agent: %w; its API cannot take this ID in a URL, "+
+			"so stop the agent, delete the instance's file from services/ in its data folder, and start it again", err)
+	}
 	// A sidecar goes with its service.
 	if err != nil && consultoken.Classify(err) != consultoken.CauseUnknownService {
 		return false, consulError("removing it from the agent", fmt.Sprintf("service:write on %q", t.Name), err)
