@@ -62,7 +62,7 @@ func TestCheckNomad(t *testing.T) {
 	must.NoError(t, err)
 	must.ErrorContains(t, CheckNomad(t.Context(), nomad.ClientWith(t, withRole.SecretID)), `lacks read-job on namespace "secret"`)
 
-	for _, token := range []string{"", "11111111-2222-3333-4444-555555555555"} {
+	for _, token := range []string{"", "11111111-2222-3333-4444-555555555555", "11111111-cut-short"} {
 		must.ErrorContains(t, CheckNomad(t.Context(), nomad.ClientWith(t, token)), `read-job on namespace "*"`)
 	}
 }

@@ -47,8 +47,9 @@ func get[T any](ctx context.Context, n nomad, path string, options api.QueryOpti
 	return clients.NomadGet[T](ctx, n.client, path, options)
 }
 
-// Nomad answers 500 for an allocation that the token may not see, and 1.7 also for a bad token.
-var refusedAs500 = regexp.MustCompile(`Unknown allocation|acl token lookup failed|ACL token not found`)
+// Nomad answers 500 for an allocation that the token may not see and for a
+// token that is no UUID, and 1.7 for any bad token.
+var refusedAs500 = regexp.MustCompile(`Unknown allocation|failed to parse signed token|acl token lookup failed|ACL token not found`)
 
 func (n nomad) failure(doing, needs string, err error) error {
 	if n.region != "" {
