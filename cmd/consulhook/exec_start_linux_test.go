@@ -81,6 +81,14 @@ func TestExecStart(t *testing.T) {
 			must.NoError(t, os.Remove(task.jwtFile))
 			task.start(t, "--jwt-file", "saved", "true").mustEnd(t, 0)
 		},
+		"a JWT in a pipe is refused at once": func(t *testing.T, task *execTask) {
+			must.NoError(t, syscall.Mkfifo(filepath.Join(task.secrets, "pipe"), 0o600))
+			for _, path := range []string{"pipe", "/dev/stdin"} {
+				run := task.start(t, "--jwt-file", path, "true")
+				run.mustEnd(t, 1)
+				must.StrContains(t, run.stderr.String(), "not a regular file")
+			}
+		},
 		"a passing fault delays the start": func(t *testing.T, task *execTask) {
 			task.proxy.Inject(execLogins, testutil.Answer(http.StatusInternalServerError, "No cluster leader"))
 			run := task.start(t, "exec-probe")

@@ -70,6 +70,10 @@ func (i *identity) read() (consultoken.Secret, widmgr.Claims, error) {
 	var claims widmgr.Claims
 	text, err := os.Getenv(i.variable), error(nil)
 	if i.path != "" {
+		// A pipe is empty the second time, or blocks where no signal can end the wait.
+		if info, err := os.Stat(i.path); err == nil && !info.Mode().IsRegular() {
+			return consultoken.Secret{}, claims, fmt.Errorf("%s is not a regular file; save the JWT in one, since it is read again for each login", i.path)
+		}
 		if text, err = textfile.Read(i.path); err != nil {
 			return consultoken.Secret{}, claims, err
 		}
