@@ -139,7 +139,13 @@ func TestExecStart(t *testing.T) {
 			must.Len(t, 1, task.proxy.Requests(execLogouts))
 		},
 		"a token file that cannot be written starts nothing": func(t *testing.T, task *execTask) {
-			for path, problem := range map[string]string{"absent/token": "no such file", ".": "not a regular file", task.jwtFile: "holds the task's JWT"} {
+			must.NoError(t, os.WriteFile(filepath.Join(task.secrets, "target"), nil, 0o600))
+			must.NoError(t, os.Symlink("target", filepath.Join(task.secrets, "link")))
+			must.NoError(t, os.Symlink("absent", filepath.Join(task.secrets, "dangling")))
+			for path, problem := range map[string]string{
+				"absent/token": "no such file", task.jwtFile: "holds the task's JWT",
+				".": "not a regular file", "absent/": "not a regular file", "link": "not a regular file", "dangling": "not a regular file",
+			} {
 				run := task.start(t, "--token-file", path, "exec-probe")
 				run.mustEnd(t, 1)
 				must.StrContains(t, run.stderr.String(), problem)

@@ -66,12 +66,13 @@ func nomadSocket() string {
 
 // checkTokenFile refuses a path where a token would destroy something else.
 func checkTokenFile(tokenFile, jwtFile string) error {
-	existing, err := os.Stat(tokenFile)
+	// A link would itself be replaced, whatever it points to.
+	existing, err := os.Lstat(tokenFile)
+	if _, name := filepath.Split(tokenFile); name == "" || err == nil && !existing.Mode().IsRegular() {
+		return fmt.Errorf("the token file %s is not a regular file, but a folder, link or device; give --token-file another path", tokenFile)
+	}
 	if err != nil {
 		return nil // If it cannot be written either, writing says why.
-	}
-	if !existing.Mode().IsRegular() {
-		return fmt.Errorf("the token file %s is not a regular file; give --token-file another path", tokenFile)
 	}
 	if jwt, err := os.Stat(jwtFile); err == nil && os.SameFile(existing, jwt) {
 		return fmt.Errorf("the token file %s holds the task's JWT; give --token-file another path", tokenFile)
