@@ -130,6 +130,7 @@ func TestExecStart(t *testing.T) {
 				run := task.start(t, command)
 				run.mustEnd(t, code)
 				must.StrContains(t, run.stderr.String(), `cannot start "`+command+`": `)
+				must.StrNotContains(t, run.stderr.String(), "interpreter")
 			}
 			must.SliceEmpty(t, task.proxy.Requests(execLogins))
 		},
@@ -137,6 +138,12 @@ func TestExecStart(t *testing.T) {
 			must.NoError(t, os.Chmod(task.jwtFile, 0o700))
 			task.start(t, task.jwtFile).mustEnd(t, 126)
 			must.Len(t, 1, task.proxy.Requests(execLogouts))
+		},
+		"a script saved with CRLF is not called missing": func(t *testing.T, task *execTask) {
+			must.NoError(t, os.WriteFile(filepath.Join(task.secrets, "script"), []byte("#!/bin/sh\r\ntrue\r\n"), 0o700))
+			run := task.start(t, "./script")
+			run.mustEnd(t, 127)
+			must.StrContains(t, run.stderr.String(), "it exists, but its interpreter does not")
 		},
 		"a token file that cannot be written starts nothing": func(t *testing.T, task *execTask) {
 			must.NoError(t, os.WriteFile(filepath.Join(task.secrets, "target"), nil, 0o600))

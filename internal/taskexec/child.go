@@ -27,7 +27,12 @@ func (e *StartError) Error() string {
 	for errors.Unwrap(cause) != nil {
 		cause = errors.Unwrap(cause)
 	}
-	return fmt.Sprintf("cannot start %q: %v", e.program, cause)
+	message := fmt.Sprintf("cannot start %q: %v", e.program, cause)
+	// The kernel gives the same error for a missing interpreter as for a missing program.
+	if _, err := exec.LookPath(e.program); err == nil && errors.Is(cause, fs.ErrNotExist) {
+		message += "; it exists, but its interpreter does not: check its #! line, also for a CRLF, or the C library that it was built for"
+	}
+	return message
 }
 
 // ExitCode is 127 for a command that does not exist, and otherwise 126.
