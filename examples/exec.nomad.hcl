@@ -1,5 +1,10 @@
 # Two tasks that read a Consul key for as long as they run, whatever becomes of
-# their tokens. It needs consulhook and consul on the node; see docs/exec.md.
+# their tokens. It needs consulhook and consul on the node, and first:
+#
+#   consulhook bootstrap --secret-file FILE --out-dir DIR --jwks-url URL --exec-token-ttl 1h
+#   consul kv put greeting hello
+#
+# See docs/exec.md.
 
 variable "consulhook" {
   default = "consulhook"

@@ -20,6 +20,9 @@ func newExecCommand() *cobra.Command {
 token in CONSUL_HTTP_TOKEN or in a file. The token is replaced before it expires
 and when it is found deleted, and is revoked when the command ends.
 
+Run it as a Nomad task's command. The task needs an identity block with
+name = "consul_default", aud = ["consul.io"], ttl = "1h" and file = true.
+
 Signals, standard streams and the exit code pass through. The exit code is
 128+n for a command that signal n ended, 127 for one that does not exist, 126
 for one that cannot be run, and 1 if there is no token to start it with.`,

@@ -103,7 +103,12 @@ func TestExecStart(t *testing.T) {
 			run := task.start(t, "--auth-method", "absent", "exec-probe")
 			run.mustEnd(t, 1)
 			must.StrContains(t, run.stderr.String(), `the command was not started: no Consul token for task "app" from auth method "absent"`)
+			must.StrContains(t, run.stderr.String(), "correct --auth-method")
 			must.SliceEmpty(t, run.events())
+
+			run = task.start(t, "--auth-method", "nomad-workloads-exec", "true")
+			run.mustEnd(t, 1)
+			must.StrContains(t, run.stderr.String(), "--exec-token-ttl")
 		},
 		"a signal ends the retries": func(t *testing.T, task *execTask) {
 			task.proxy.Inject(execLogins, testutil.Reset())

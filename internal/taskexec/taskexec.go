@@ -4,6 +4,7 @@ package taskexec
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,6 +15,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 // revokeWait outlasts an election in Consul. There is no ledger, so no later chance.
@@ -77,7 +79,7 @@ func Run(options Options) (int, error) {
 	refused := make(chan error, 1)
 	go func() {
 		if err := keeper.Reconcile(context.Background(), []consultoken.Spec{spec}); err != nil {
-			refused <- fmt.Errorf("the command was not started: %w", err)
+			refused <- fmt.Errorf("the command was not started: %w", explainLogin(err))
 		}
 	}()
 	code, err := s.run(refused, consul.Address)
@@ -92,4 +94,19 @@ func Run(options Options) (int, error) {
 		options.Logger.Warn("could not remove the token file", "error", err)
 	}
 	return code, err
+}
+
+// explainLogin replaces the hook's advice for a missing auth method, which is
+// about settings of the Nomad agent that have no effect here.
+func explainLogin(err error) error {
+	login, ok := errors.AsType[*consultoken.LoginError](err)
+	if !ok || consultoken.Classify(err) != consultoken.CauseAuthMethodMissing {
+		return err
+	}
+	flags := "--jwks-url URL"
+	if login.AuthMethod == workloadauth.ExecMethod {
+		flags += " --exec-token-ttl 1h"
+	}
+	return fmt.Errorf("no Consul token for %s from auth method %q: %w; that method does not exist: "+
+		"correct --auth-method, or run `consulhook bootstrap` with %s", login.Key, login.AuthMethod, login.Err, flags)
 }
