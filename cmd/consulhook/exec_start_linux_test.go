@@ -1,6 +1,10 @@
 package main
 
 import (
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/x509"
+	"encoding/pem"
 	"net"
 	"net/http"
 	"os"
@@ -8,7 +12,11 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/go-jose/go-jose/v4"
+	"github.com/go-jose/go-jose/v4/jwt"
+	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -43,6 +51,29 @@ func TestExecStart(t *testing.T) {
 			must.Eq(t, "nomad-workloads", tokens[0].AuthMethod)
 			run.tellToExit(t, 0)
 			run.mustEnd(t, 0)
+		},
+		"a JWT that is not Nomad's is not stamped as stock Nomad's": func(t *testing.T, task *execTask) {
+			key, err := rsa.GenerateKey(rand.Reader, 2048)
+			must.NoError(t, err)
+			public, err := x509.MarshalPKIXPublicKey(key.Public())
+			must.NoError(t, err)
+			task.consul.Trust(t, testutil.Trust{Method: "builds", PublicKey: string(pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: public}))})
+			_, _, err = task.consul.Client.ACL().BindingRuleCreate(&api.ACLBindingRule{AuthMethod: "builds", BindType: api.BindingRuleBindTypeService, BindName: "build"}, nil)
+			must.NoError(t, err)
+			signer, err := jose.NewSigner(jose.SigningKey{Algorithm: jose.RS256, Key: key}, nil)
+			must.NoError(t, err)
+			signed, err := jwt.Signed(signer).Claims(jwt.Claims{Subject: "build", Audience: jwt.Audience{"consul.io"}, Expiry: jwt.NewNumericDate(time.Now().Add(time.Hour))}).Serialize()
+			must.NoError(t, err)
+			must.NoError(t, os.WriteFile(filepath.Join(task.secrets, "build.jwt"), []byte(signed), 0o600))
+
+			run := task.start(t, "--auth-method", "builds", "--jwt-file", "build.jwt", "exec-probe")
+			token, _, err := task.consul.Client.ACL().TokenReadSelf(&api.QueryOptions{Token: run.expect(t, "start").token})
+			must.NoError(t, err)
+			stamp, _ := consultoken.ParseStamp(token.Description)
+			must.Eq(t, consultoken.Stamp{RequestedBy: "nomad_task_build", Identity: "build.jwt"}, stamp)
+			run.tellToExit(t, 0)
+			run.mustEnd(t, 0)
+			must.False(t, task.valid(t, token.SecretID))
 		},
 		"older tokens give way to the new one": func(t *testing.T, task *execTask) {
 			task.env = append(task.env, olderTokens...)

@@ -110,5 +110,7 @@ func (i *identity) spec(authMethod string) consultoken.Spec {
 	if parts := strings.Split(i.claims.Subject, ":"); len(parts) >= subjectParts {
 		spec.Stamp.Region, spec.Identity = parts[0], parts[len(parts)-1]
 	}
+	// A stamp with nothing but a name is stock Nomad's, which reap may remove while we run.
+	spec.Identity = cmp.Or(spec.Identity, i.variable, filepath.Base(i.path))
 	return spec
 }
