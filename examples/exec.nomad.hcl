@@ -2,8 +2,9 @@
 # their tokens. It needs consulhook and consul on the node, and first:
 #
 #   consulhook bootstrap --secret-file FILE --out-dir DIR --jwks-url URL --exec-token-ttl 1h
-#   consul kv put greeting hello
+#   CONSUL_HTTP_TOKEN_FILE=FILE consul kv put default/greeting hello
 #
+# bootstrap lets a task read the keys under the name of its Nomad namespace.
 # See docs/exec.md.
 
 variable "consulhook" {
@@ -23,7 +24,7 @@ variable "check_every" {
 }
 
 locals {
-  reader = "while true; do \"$0\" kv get greeting; sleep 2; done"
+  reader = "while true; do \"$0\" kv get \"$NOMAD_NAMESPACE/greeting\"; sleep 2; done"
 }
 
 job "greeter" {

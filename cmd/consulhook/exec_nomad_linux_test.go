@@ -34,7 +34,7 @@ func (c execCluster) log(t *testing.T, alloc *nomadapi.Allocation, task, stream 
 // mustRead stores a new greeting, and waits until every task has read it.
 func (c execCluster) mustRead(t *testing.T, alloc *nomadapi.Allocation, greeting string) {
 	t.Helper()
-	_, err := c.consul.Client.KV().Put(&api.KVPair{Key: "greeting", Value: []byte(greeting)}, nil)
+	_, err := c.consul.Client.KV().Put(&api.KVPair{Key: "default/greeting", Value: []byte(greeting)}, nil)
 	must.NoError(t, err)
 	for task := range alloc.TaskStates {
 		testutil.Eventually(t, func() error {
@@ -106,8 +106,11 @@ func TestExecOnNomad(t *testing.T) {
 	c := execCluster{consul: testutil.StartConsul(t, testutil.ConsulOptions{})}
 	c.proxy = testutil.StartProxy(t, c.consul.Address)
 	c.nomad = testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: c.consul.Address, ConsulToken: c.consul.NodeToken(t)})
-	c.consul.Trust(t, testutil.Trust{JWKSURL: c.nomad.JWKSURL()})
-	c.consul.Trust(t, testutil.Trust{JWKSURL: c.nomad.JWKSURL(), Method: "nomad-workloads-exec", MaxTokenTTL: time.Minute})
+	// The example must work with what bootstrap grants, as its first lines say.
+	dir := t.TempDir()
+	finish(t, 0, append(c.nomad.Env(), "CONSUL_HTTP_ADDR="+c.consul.Address, "CONSUL_HTTP_TOKEN="+c.consul.ManagementToken),
+		"bootstrap", "--secret-file", filepath.Join(dir, "secret"), "--out-dir", filepath.Join(dir, "out"),
+		"--jwks-url", c.nomad.JWKSURL(), "--exec-token-ttl", "1m")
 	wrapper, err := exec.LookPath("consulhook")
 	must.NoError(t, err)
 
