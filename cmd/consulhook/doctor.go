@@ -32,7 +32,7 @@ the cluster's binding rules.
 It only reads, logs nobody in, and works on stock Nomad. Run it with the
 environment of the program that fails. It exits 1 if any finding is an error.`,
 		Example: `  consulhook doctor
-  consulhook doctor shop.nomad.hcl -var env=prod
+  consulhook doctor examples/mesh.nomad.hcl -var stage=prod
   consulhook doctor --for reaper --json
   nomad alloc exec 5d2f0c1a consulhook doctor`,
 		Args: cobra.MaximumNArgs(1),

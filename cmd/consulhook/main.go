@@ -34,8 +34,8 @@ registers, and sees that no token or service instance outlives its allocation.
 
 It reads the standard CONSUL_* and NOMAD_* variables. Results go to stdout and
 logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usage.`,
-		Example: `  consulhook plan shop.nomad.hcl
-  consulhook smoke shop.nomad.hcl`,
+		Example: `  consulhook plan examples/shop.nomad.hcl
+  consulhook smoke examples/shop.nomad.hcl`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}

@@ -29,7 +29,7 @@ Nomad will register it. No server is needed; an HCL job needs the nomad program.
 
 For a job file, values that only placement gives are samples, and a name that
 depends on one gets a warning.`,
-		Example: `  consulhook plan shop.nomad.hcl -var env=prod
+		Example: `  consulhook plan examples/mesh.nomad.hcl -var stage=prod
   consulhook plan --alloc-file alloc.json --node-file node.json --env --json`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: action(flags.run),

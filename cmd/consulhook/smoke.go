@@ -27,7 +27,7 @@ not be able to register another name. After teardown, nothing may be left.
 
 No task is run and no cluster is touched. It needs the consul program, and the
 nomad program for an HCL job.`,
-		Example: "  consulhook smoke shop.nomad.hcl -var env=prod",
+		Example: "  consulhook smoke examples/mesh.nomad.hcl -var stage=prod",
 		Args:    cobra.ExactArgs(1),
 		RunE:    action(flags.run),
 	}

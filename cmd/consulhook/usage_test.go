@@ -21,6 +21,21 @@ func TestEveryCommandsHelpHasAnExample(t *testing.T) {
 	}
 }
 
+func TestTheHelpsExamplesNameJobsThatWork(t *testing.T) {
+	t.Parallel()
+	root := newRootCommand()
+	examples := root.Example
+	for _, command := range root.Commands() {
+		examples += "\n" + command.Example
+	}
+	jobs := regexp.MustCompile(`\S+\.nomad\.hcl.*`).FindAllString(examples, -1)
+	must.SliceNotEmpty(t, jobs)
+	for _, job := range jobs {
+		// Every command reads its job file and variables as plan does.
+		finish(t, 0, nil, strings.Fields("plan ../../"+job)...)
+	}
+}
+
 func TestCompletionOffersCommandsInEveryShell(t *testing.T) {
 	t.Parallel()
 	for _, shell := range newCompletionCommand().ValidArgs {
