@@ -104,6 +104,11 @@ func printBootstrapChanges(w io.Writer, changes []bootstrap.Change) error {
 	return printTable(w, rows)
 }
 
+const bootstrapAgentStep = `
+Each Consul agent needs the content of its agent-NODE.token in acl.tokens.agent,
+or it cannot remove instances from the catalog.
+`
+
 const bootstrapNextSteps = `
 Workloads can log in once Consul trusts Nomad's keys. If it does not yet:
   1. Start Nomad's agents with %s, and with
@@ -119,6 +124,9 @@ func (f *bootstrapFlags) printSummary(w io.Writer, result bootstrap.Result) {
 		fmt.Fprintln(w, "This was a dry run: nothing was written.")
 	}
 	if f.JWKSURL == "" && !f.DryRun {
+		if len(f.Agents) > 0 {
+			fmt.Fprint(w, bootstrapAgentStep)
+		}
 		fmt.Fprintf(w, bootstrapNextSteps, printable(result.Outputs["nomad_config_file"]))
 	}
 }

@@ -78,7 +78,9 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	run(exitUsage, "--recipient", "nobody")
 	run(exitUsage, "--secret-file", filepath.Join(dir, "secrets")+"/")
 	must.StrContains(t, run(0, "--dry-run", "--json").stdout.String(), `"pending_changes": "13"`)
-	must.StrContains(t, run(0).stdout.String(), "again with --jwks-url")
+	nextSteps := run(0).stdout.String()
+	must.StrContains(t, nextSteps, "acl.tokens.agent")
+	must.StrContains(t, nextSteps, "again with --jwks-url")
 
 	admin := consul.ClientWith(t, bootstrapRead(t, dir, "consul.secret"))
 	_, err := admin.Agent().UpdateAgentACLToken(bootstrapRead(t, out, "agent-consul1.token"), nil)
