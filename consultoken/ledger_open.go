@@ -52,7 +52,7 @@ func openLedger(path string) (*ledger, accounts, error) {
 }
 
 func openBolt(path string, readOnly bool) (*bbolt.DB, error) {
-	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: ledgerLockWait, ReadOnly: readOnly, PreLoadFreelist: true})
+	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: ledgerLockWait, ReadOnly: readOnly})
 	_, systemsFault := errors.AsType[syscall.Errno](err)
 	switch {
 	case err == nil || systemsFault:

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 	"strconv"
 
 	"go.etcd.io/bbolt"
@@ -21,13 +20,11 @@ func readLedger(path string) (restored accounts, version int, err error) {
 	case info.Size() == 0:
 		return nil, 0, corrupt(errors.New("the file is empty"))
 	}
-	// bbolt panics on a damaged page, and faults on one that was cut off.
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if recover() != nil {
-			err = corrupt(errors.New("a page cannot be read"))
-		}
-	}()
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer file.Close()
 	db, err := openBolt(path, true)
 	if err != nil {
 		return nil, 0, err
@@ -37,6 +34,9 @@ func readLedger(path string) (restored accounts, version int, err error) {
 		if tx.Size() > info.Size() {
 			return corrupt(errors.New("the file is cut off"))
 		}
+		if err := checkPages(tx, file); err != nil {
+			return err
+		}
 		if err := checkFormat(tx); err != nil {
 			return err
 		}
@@ -44,7 +44,7 @@ func readLedger(path string) (restored accounts, version int, err error) {
 		if restored, err = readAccounts(tx); err != nil {
 			return corrupt(err)
 		}
-		return checkPages(tx)
+		return nil
 	})
 	return restored, version, err
 }
@@ -52,8 +52,7 @@ func readLedger(path string) (restored accounts, version int, err error) {
 func checkFormat(tx *bbolt.Tx) error {
 	format := 0
 	if meta := tx.Bucket([]byte(metaBucket)); meta != nil {
-		value := meta.Get([]byte(formatKey))
-		format, _ = strconv.Atoi(string(value[:min(len(value), 9)]))
+		format, _ = strconv.Atoi(string(meta.Get([]byte(formatKey))))
 	}
 	switch {
 	case format > ledgerFormat:
@@ -76,38 +75,10 @@ func hasJustOurBuckets(tx *bbolt.Tx) bool {
 	return name == nil
 }
 
-func checkPages(tx *bbolt.Tx) (err error) {
-	damaged := corrupt(errors.New("its pages do not agree"))
-	// bbolt's own check believes each page's length, and one of billions exhausts memory.
-	const firstDataPage = 2
-	pages, free := int(tx.Size())/tx.DB().Info().PageSize, 0
-	for id := firstDataPage; id < pages; id++ {
-		page, err := tx.Page(id)
-		if err != nil {
-			return corrupt(err)
-		}
-		if page.Type == "free" {
-			free++
-		} else if id += page.OverflowCount; id >= pages {
-			return damaged
-		}
-	}
-	// Nor does it notice free pages that do not exist, which a later write would use.
-	if free != tx.DB().Stats().FreePageN {
-		return damaged
-	}
-	for range tx.Check() {
-		err = damaged
-	}
-	return err
-}
-
 func eachRecord(tx *bbolt.Tx, bucket string, read func(key, value []byte) error) error {
 	records, count := tx.Bucket([]byte(bucket)), uint64(0)
 	err := records.ForEach(func(key, value []byte) error {
-		if count++; int64(len(key)+len(value)) > tx.Size() {
-			return errors.New("a record is larger than the file")
-		}
+		count++
 		return read(key, value)
 	})
 	if err == nil && count != records.Sequence() {

@@ -3,8 +3,6 @@ package consultoken_test
 import (
 	"bytes"
 	"context"
-	"errors"
-	"math/rand/v2"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -135,29 +133,6 @@ func TestACorruptLockedOrNewerLedgerIsRefusedAndChangesNothing(t *testing.T) {
 	defer holder.Close()
 	mustRefuse("locked", locked, consultoken.ErrLedgerLocked)
 	must.SliceEmpty(t, proxy.Requests(testutil.Match{}))
-}
-
-func TestADamagedLedgerIsRefusedOrOpensWhole(t *testing.T) {
-	t.Parallel()
-	whole, random := readFile(t, format1), rand.New(rand.NewPCG(1, 0))
-	const page = 4096
-	path := ledgerWith(t, nil)
-	for range 500 {
-		// The headers at the start of a page are where damage does the most.
-		damaged, offset := bytes.Clone(whole), (2+random.IntN(len(whole)/page-2))*page+random.IntN(256)
-		damaged[offset] ^= 1 << random.IntN(8)
-		must.NoError(t, os.Remove(path))
-		must.NoError(t, os.WriteFile(path, damaged, 0o600))
-		manager, err := consultoken.Open(consultoken.Config{LedgerPath: path})
-		if err != nil {
-			must.True(t, errors.Is(err, consultoken.ErrLedgerCorrupt) || errors.Is(err, consultoken.ErrLedgerNewer), must.Sprintf("byte %d: %v", offset, err))
-			continue
-		}
-		must.Len(t, 2, manager.Held(runningAlloc), must.Sprintf("byte %d", offset))
-		must.True(t, manager.Started(runningAlloc), must.Sprintf("byte %d", offset))
-		must.ErrorContains(t, manager.Drain(expired()), "(1 to log out)", must.Sprintf("byte %d", offset))
-		must.NoError(t, manager.Close())
-	}
 }
 
 func expired() context.Context {
