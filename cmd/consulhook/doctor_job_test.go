@@ -38,7 +38,7 @@ func (j doctorJob) hcl() string {
         command = "/bin/sh"
         args    = ["-c", %q]
       }
-      resources { memory = 32 }
+      resources { memory = 256 }
       %s
     }
   }
