@@ -62,7 +62,11 @@ func TestExecStart(t *testing.T) {
 			must.NoError(t, err)
 			signer, err := jose.NewSigner(jose.SigningKey{Algorithm: jose.RS256, Key: key}, nil)
 			must.NoError(t, err)
-			signed, err := jwt.Signed(signer).Claims(jwt.Claims{Subject: "build", Audience: jwt.Audience{"consul.io"}, Expiry: jwt.NewNumericDate(time.Now().Add(time.Hour))}).Serialize()
+			// Without nbf, Consul takes a JWT to be valid only shortly before it expires.
+			signed, err := jwt.Signed(signer).Claims(jwt.Claims{
+				Subject: "build", Audience: jwt.Audience{"consul.io"},
+				NotBefore: jwt.NewNumericDate(time.Now()), Expiry: jwt.NewNumericDate(time.Now().Add(time.Hour)),
+			}).Serialize()
 			must.NoError(t, err)
 			must.NoError(t, os.WriteFile(filepath.Join(task.secrets, "build.jwt"), []byte(signed), 0o600))
 
