@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -34,10 +35,11 @@ func (n *Nomad) Run(t testing.TB, hcl string) *api.Allocation {
 
 // AwaitAlloc waits until the newest allocation of this version of the job has
 // the given client status, and returns it. It fails at once if that fails instead.
+// An allocation counts as running once all its tasks but poststop ones have started.
 func (n *Nomad) AwaitAlloc(t testing.TB, job *api.Job, status string) *api.Allocation {
 	t.Helper()
 	query := &api.QueryOptions{Namespace: *job.Namespace}
-	var newest *api.AllocationListStub
+	var alloc *api.Allocation
 	Eventually(t, func() error {
 		allocs, _, err := n.Client.Jobs().Allocations(*job.ID, false, query)
 		switch {
@@ -46,18 +48,33 @@ func (n *Nomad) AwaitAlloc(t testing.TB, job *api.Job, status string) *api.Alloc
 		case len(allocs) == 0 || allocs[0].JobVersion < *job.Version:
 			return errors.New("the job has no allocation yet")
 		}
-		if newest = allocs[0]; newest.ClientStatus != status && newest.ClientStatus != api.AllocClientStatusFailed {
-			return fmt.Errorf("the allocation is %s%s", newest.ClientStatus, taskEvents(newest))
+		alloc, _, err = n.Client.Allocations().Info(allocs[0].ID, query)
+		switch {
+		case err != nil || alloc.ClientStatus == api.AllocClientStatusFailed:
+			return err
+		case alloc.ClientStatus != status:
+			return fmt.Errorf("the allocation is %s%s", alloc.ClientStatus, taskEvents(alloc))
+		case status == api.AllocClientStatusRunning && slices.ContainsFunc(alloc.GetTaskGroup().Tasks, yetToStart(alloc)):
+			// Nomad says "running" as soon as one task does.
+			return fmt.Errorf("a task has not started%s", taskEvents(alloc))
 		}
 		return nil
 	})
-	must.Eq(t, status, newest.ClientStatus, must.Sprint(taskEvents(newest)))
-	alloc, _, err := n.Client.Allocations().Info(newest.ID, query)
-	must.NoError(t, err)
+	must.Eq(t, status, alloc.ClientStatus, must.Sprint(taskEvents(alloc)))
 	return alloc
 }
 
-func taskEvents(alloc *api.AllocationListStub) (events string) {
+func yetToStart(alloc *api.Allocation) func(*api.Task) bool {
+	return func(task *api.Task) bool {
+		if task.Lifecycle != nil && task.Lifecycle.Hook == api.TaskLifecycleHookPoststop {
+			return false
+		}
+		state := alloc.TaskStates[task.Name]
+		return state == nil || state.StartedAt.IsZero()
+	}
+}
+
+func taskEvents(alloc *api.Allocation) (events string) {
 	for task, state := range alloc.TaskStates {
 		for _, event := range state.Events {
 			events += fmt.Sprintf("\n%s: %s: %s", task, event.Type, event.DisplayMessage)

@@ -31,18 +31,24 @@ func (c execCluster) log(t *testing.T, alloc *nomadapi.Allocation, task, stream 
 	return string(text)
 }
 
+// awaitStdout waits for the text, since Nomad buffers a task's output.
+func (c execCluster) awaitStdout(t *testing.T, alloc *nomadapi.Allocation, task, text string) {
+	t.Helper()
+	testutil.Eventually(t, func() error {
+		if !strings.Contains(c.log(t, alloc, task, "stdout"), text) {
+			return fmt.Errorf("task %s has not printed %q:\n%s", task, text, c.log(t, alloc, task, "stderr"))
+		}
+		return nil
+	})
+}
+
 // mustRead stores a new greeting, and waits until every task has read it.
 func (c execCluster) mustRead(t *testing.T, alloc *nomadapi.Allocation, greeting string) {
 	t.Helper()
 	_, err := c.consul.Client.KV().Put(&api.KVPair{Key: "default/greeting", Value: []byte(greeting)}, nil)
 	must.NoError(t, err)
 	for task := range alloc.TaskStates {
-		testutil.Eventually(t, func() error {
-			if !strings.Contains(c.log(t, alloc, task, "stdout"), greeting) {
-				return fmt.Errorf("task %s has not read %q:\n%s", task, greeting, c.log(t, alloc, task, "stderr"))
-			}
-			return nil
-		})
+		c.awaitStdout(t, alloc, task, greeting)
 	}
 }
 
@@ -128,6 +134,8 @@ func TestExecOnNomad(t *testing.T) {
 	failures := func() int {
 		return strings.Count(c.log(t, alloc, "from-env", "stderr")+c.log(t, alloc, "from-file", "stderr"), "Error querying")
 	}
+	// One more read lets the failures that the deletion caused reach the logs.
+	c.mustRead(t, alloc, "with the second tokens")
 	failuresBefore := failures()
 
 	t.Run("a command reaches both systems, without stock Nomad's token", func(t *testing.T) {
@@ -137,7 +145,7 @@ func TestExecOnNomad(t *testing.T) {
 		must.NoError(t, err)
 		hcl := fmt.Sprintf(execBothSystemsJob, wrapper, execBothSystemsScript, consul, nomad, c.consul.Address)
 		batch := c.nomad.AwaitAlloc(t, c.nomad.Submit(t, hcl), nomadapi.AllocClientStatusComplete)
-		must.StrContains(t, c.log(t, batch, "both", "stdout"), `"alloc_id":"`+batch.ID+`"`)
+		c.awaitStdout(t, batch, "both", `"alloc_id":"`+batch.ID+`"`)
 		must.SliceEmpty(t, c.consul.TokensOf(t, batch.ID))
 	})
 
