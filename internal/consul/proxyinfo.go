@@ -1,0 +1,12 @@
+package consul
+
+// ProxyInfoPath is where `consulhook proxy` answers a GET with its [ProxyInfo].
+// The request needs no token. Consul itself answers 404.
+const ProxyInfoPath = "/consulhook/proxy"
+
+// ProxyInfo is what a proxy says about itself.
+type ProxyInfo struct {
+	// BudgetSeconds is how long the proxy may hold a login while it retries.
+	// The timeout in Nomad's consul block must be longer.
+	BudgetSeconds float64 `json:"budget_seconds"`
+}
