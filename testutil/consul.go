@@ -25,6 +25,16 @@ type ConsulOptions struct {
 	NodeName string
 	// Join makes this a client agent of that server.
 	Join *Consul
+	// Datacenter defaults to that of Join, to "dc2" with a Primary, and else to "dc1".
+	Datacenter string
+	// WAN lets secondary datacenters join this server.
+	WAN bool
+	// Primary makes this the server of a secondary datacenter. The primary needs WAN.
+	Primary *Consul
+	// ReplicateTokens turns token replication on in a secondary datacenter.
+	ReplicateTokens bool
+	// TLS serves HTTPS in place of HTTP. MutualTLS also demands client certificates.
+	TLS, MutualTLS bool
 	// Config is more configuration, in HCL.
 	Config string
 }
@@ -32,9 +42,14 @@ type ConsulOptions struct {
 // Consul is a real Consul agent.
 type Consul struct {
 	// Address is the HTTP address, as host:port.
-	Address  string
-	NodeName string
-	DataDir  string
+	Address    string
+	NodeName   string
+	Datacenter string
+	DataDir    string
+	// TLS holds the CA's file and, with MutualTLS, a client certificate. It is nil for plain HTTP.
+	TLS *api.TLSConfig
+	// ServerCertFile and ServerKeyFile hold a certificate for 127.0.0.1 from that CA.
+	ServerCertFile, ServerKeyFile string
 	// ManagementToken is empty unless the ACLs are bootstrapped.
 	ManagementToken string
 	// Client uses ManagementToken.
@@ -46,7 +61,11 @@ type Consul struct {
 // StartConsul starts a Consul that ends with the test.
 func StartConsul(t testing.TB, options ConsulOptions) *Consul {
 	t.Helper()
-	settings := devconsul.Options{NodeName: options.NodeName, Config: options.Config}
+	c := &Consul{}
+	settings := devconsul.Options{
+		NodeName: options.NodeName, Datacenter: options.Datacenter, Config: options.Config,
+		WAN: options.WAN, ReplicateTokens: options.ReplicateTokens,
+	}
 	if options.NotBootstrapped {
 		settings.ACLs = devconsul.NotBootstrapped
 	}
@@ -56,10 +75,24 @@ func StartConsul(t testing.TB, options ConsulOptions) *Consul {
 	if options.Join != nil {
 		settings.Server = options.Join.agent
 	}
+	if options.Primary != nil {
+		settings.Primary = options.Primary.agent
+	}
+	if options.TLS || options.MutualTLS {
+		dir := t.TempDir()
+		ca := newAuthority(t, dir, "ca.consul")
+		c.TLS = &api.TLSConfig{CAFile: ca.file}
+		if options.MutualTLS {
+			c.TLS.CertFile, c.TLS.KeyFile = ca.issue(t, dir, "cli.consul")
+		}
+		c.ServerCertFile, c.ServerKeyFile = ca.issue(t, dir, "localhost")
+		settings.TLS = &devconsul.TLS{CertFile: c.ServerCertFile, KeyFile: c.ServerKeyFile, Client: *c.TLS}
+	}
 	agent, err := devconsul.Start(t.Context(), settings)
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, agent.Close()) })
-	c := &Consul{Address: agent.Address, NodeName: agent.NodeName, DataDir: agent.DataDir, ManagementToken: agent.Management.Reveal(), agent: agent}
+	c.Address, c.NodeName, c.Datacenter, c.DataDir = agent.Address, agent.NodeName, agent.Datacenter, agent.DataDir
+	c.ManagementToken, c.agent = agent.Management.Reveal(), agent
 	c.Client = c.ClientWith(t, c.ManagementToken)
 	return c
 }
@@ -68,6 +101,21 @@ func StartConsul(t testing.TB, options ConsulOptions) *Consul {
 func (c *Consul) Config(token string) *api.Config {
 	return c.agent.Config(consultoken.NewSecret(token))
 }
+
+// Env returns the variables that point a program at this agent, with the given token.
+func (c *Consul) Env(token string) []string {
+	env := []string{"CONSUL_HTTP_ADDR=" + c.Config(token).Scheme + "://" + c.Address, "CONSUL_HTTP_TOKEN=" + token}
+	if c.TLS != nil {
+		env = append(env, "CONSUL_CACERT="+c.TLS.CAFile, "CONSUL_CLIENT_CERT="+c.TLS.CertFile, "CONSUL_CLIENT_KEY="+c.TLS.KeyFile)
+	}
+	return env
+}
+
+// Version returns the agent's version, such as "1.8.7".
+func (c *Consul) Version() string { return strings.TrimPrefix(c.agent.Version, "v") }
+
+// AtLeast reports whether the agent's version is the given one, such as "1.15", or later.
+func (c *Consul) AtLeast(version string) bool { return c.agent.AtLeast(version) }
 
 // ClientWith returns a client that uses the given token.
 func (c *Consul) ClientWith(t testing.TB, token string) *api.Client {

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	consul "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
@@ -26,6 +27,10 @@ type NomadOptions struct {
 	// ConsulAddress is a Consul's or a proxy's host:port. Without one, the agent has no Consul.
 	ConsulAddress string
 	ConsulToken   string
+	// ConsulTLS makes the agent reach Consul over HTTPS. See [Consul.TLS].
+	ConsulTLS *consul.TLSConfig
+	// ConsulConfig is more HCL for the consul block, such as timeout or service_auth_method.
+	ConsulConfig string
 	// NoDefaultIdentities leaves service_identity and task_identity out.
 	NoDefaultIdentities bool
 	ACLs                bool
@@ -33,6 +38,13 @@ type NomadOptions struct {
 	MutualTLS bool
 	// Region defaults to "global".
 	Region string
+	// NodeName defaults to "nomad1", or to "nomad2" with Join.
+	NodeName string
+	// Join makes this a client-only agent of that server, with its region, ACLs and TLS.
+	Join *Nomad
+	// Primary makes this another region that is federated with that one, and has
+	// its ACLs and TLS. Region then defaults to "west".
+	Primary *Nomad
 	// ConfigFiles are loaded after the base configuration, and Config (HCL) after them.
 	ConfigFiles []string
 	Config      string
@@ -47,17 +59,23 @@ type Nomad struct {
 	Region      string
 	DataDir     string
 	NodeID      string
+	NodeName    string
 	// ManagementToken is empty without ACLs.
 	ManagementToken string
 	// TLS holds the node's certificate files. It is nil without MutualTLS.
 	TLS *api.TLSConfig
+	// CLITLS is the same with an operator's certificate, which Nomad takes for HTTP but not for RPC.
+	CLITLS *api.TLSConfig
 	// Client uses ManagementToken.
 	Client *api.Client
 
-	options NomadOptions
-	dir     string
-	process *agentproc.Process
-	killed  bool
+	options  NomadOptions
+	dir      string
+	ports    []int
+	ca       *authority
+	agentTLS *api.TLSConfig
+	process  *agentproc.Process
+	killed   bool
 }
 
 // StartNomad starts a Nomad whose jobs, processes and mounts end with the test.
@@ -67,21 +85,39 @@ func StartNomad(t testing.TB, options NomadOptions) *Nomad {
 	// Not t.TempDir: its long paths do not fit the address of a task's API socket.
 	dir, err := os.MkdirTemp("", "n")
 	must.NoError(t, err)
-	n := &Nomad{Region: cmp.Or(options.Region, "global"), DataDir: filepath.Join(dir, "d"), options: options, dir: dir}
+	n := &Nomad{DataDir: filepath.Join(dir, "d"), options: options, dir: dir}
+	n.takePlaceInCluster()
 	t.Cleanup(func() { n.close(t) })
 	// Tasks may run as another user.
 	must.NoError(t, os.Chmod(dir, 0o711))
 	scheme := "http"
-	if options.MutualTLS {
-		scheme, n.TLS = "https", writeNomadCertificates(t, dir, n.Region)
+	if n.options.MutualTLS {
+		scheme = "https"
+		n.writeCertificates(t)
 	}
 	must.NoError(t, agentproc.OnFreePorts(3, func(ports []int) error {
 		n.Address = fmt.Sprintf("%s://127.0.0.1:%d", scheme, ports[0])
 		n.RPCAddress, n.SerfAddress = fmt.Sprintf("127.0.0.1:%d", ports[1]), fmt.Sprintf("127.0.0.1:%d", ports[2])
-		n.writeConfig(t, ports)
+		n.ports = ports
+		n.writeConfig(t)
 		return n.start(t)
 	}))
 	return n
+}
+
+// takePlaceInCluster names the agent, and copies what it shares with the agent that it joins.
+func (n *Nomad) takePlaceInCluster() {
+	region, name := "global", "nomad1"
+	if n.options.Join != nil {
+		region, name = n.options.Join.Region, "nomad2"
+	} else if n.options.Primary != nil {
+		region = "west"
+	}
+	n.Region, n.NodeName = cmp.Or(n.options.Region, region), cmp.Or(n.options.NodeName, name)
+	if other := cmp.Or(n.options.Join, n.options.Primary); other != nil {
+		n.options.ACLs, n.options.MutualTLS = other.options.ACLs, other.options.MutualTLS
+		n.ManagementToken, n.ca = other.ManagementToken, other.ca
+	}
 }
 
 // JWKSURL returns the address of Nomad's public keys.
@@ -113,6 +149,14 @@ func (n *Nomad) Kill() {
 	if n.killed = true; n.process != nil {
 		n.process.Kill()
 	}
+}
+
+// Reconfigure changes the Consul settings or the extra configuration that the
+// next [Nomad.Resume] starts the agent with.
+func (n *Nomad) Reconfigure(t testing.TB, change func(*NomadOptions)) {
+	t.Helper()
+	change(&n.options)
+	n.writeConfig(t)
 }
 
 // Resume starts a killed agent again, on the same ports.
@@ -180,11 +224,18 @@ func (n *Nomad) ready(ctx context.Context) error {
 	if _, err := n.Client.Raw().Query("/.well-known/jwks.json", &keys, options); err != nil || len(keys.Keys) == 0 {
 		return cmp.Or(err, errors.New("there is no signing key"))
 	}
-	nodes, _, err := n.Client.Nodes().List(options)
-	if err != nil || len(nodes) == 0 || nodes[0].Status != api.NodeStatusReady {
-		return cmp.Or(err, errNoNode)
+	var self api.AgentSelf
+	if _, err := n.Client.Raw().Query("/v1/agent/self", &self, options); err != nil {
+		return err
 	}
-	n.NodeID = nodes[0].ID
+	n.NodeID = self.Stats["client"]["node_id"]
+	if node, _, err := n.Client.Nodes().Info(n.NodeID, options); err != nil || node.Status != api.NodeStatusReady {
+		return errors.Join(errNoNode, err)
+	}
+	if primary := n.options.Primary; primary != nil {
+		_, _, err := n.Client.Nodes().List((&api.QueryOptions{Region: primary.Region}).WithContext(ctx))
+		return err
+	}
 	return nil
 }
 
@@ -202,12 +253,12 @@ func (n *Nomad) close(t testing.TB) {
 	test.NoError(t, poll(5*time.Second, func() error { return os.RemoveAll(n.dir) }))
 }
 
-// stopJobs returns nil once no task runs.
+// stopJobs returns nil once no task runs on this node.
 func (n *Nomad) stopJobs() error {
 	allocs, _, err := n.Client.Allocations().List(&api.QueryOptions{Namespace: "*"})
 	var running []string
 	for _, alloc := range allocs {
-		if alloc.ClientStatus != api.AllocClientStatusRunning && alloc.ClientStatus != api.AllocClientStatusPending {
+		if alloc.NodeID != n.NodeID || alloc.ClientStatus != api.AllocClientStatusRunning && alloc.ClientStatus != api.AllocClientStatusPending {
 			continue
 		}
 		running = append(running, alloc.Name)

@@ -7,14 +7,15 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 )
 
 // The denylist keeps the agent from probing cloud metadata addresses.
 const nomadConfig = `
-name                 = "nomad1"
-region               = %q
-data_dir             = %q
+name                 = %[11]q
+region               = %[1]q
+data_dir             = %[2]q
 bind_addr            = "127.0.0.1"
 disable_update_check = true
 
@@ -31,18 +32,15 @@ advertise {
 }
 
 acl {
-  enabled = %[6]t
+  enabled           = %[6]t
+  replication_token = %[14]q
 }
 
-server {
-  enabled          = true
-  bootstrap_expect = 1
-  raft_multiplier  = 1
-}
+%[12]s
 
 client {
   enabled           = true
-  servers           = ["127.0.0.1:%[4]d"]
+  servers           = [%[13]q]
   network_interface = "lo"
   cpu_total_compute = 20000
 
@@ -72,6 +70,30 @@ consul {
 }
 `
 
+const nomadServerConfig = `
+server {
+  enabled          = true
+  bootstrap_expect = 1
+  raft_multiplier  = 1
+  %s
+}
+`
+
+const nomadFederationConfig = `
+  authoritative_region = %q
+
+  server_join {
+    retry_join = [%q]
+  }
+`
+
+const nomadConsulTLSConfig = `
+  ssl       = true
+  ca_file   = %q
+  cert_file = %q
+  key_file  = %q
+`
+
 const nomadDefaultIdentities = `
   service_identity {
     aud = ["consul.io"]
@@ -96,21 +118,47 @@ tls {
 }
 `
 
-func (n *Nomad) writeConfig(t testing.TB, ports []int) {
+func (n *Nomad) writeCertificates(t testing.TB) {
 	t.Helper()
-	identities, deniedToo := nomadDefaultIdentities, ""
-	if n.options.NoDefaultIdentities {
-		identities = ""
+	if n.ca == nil {
+		n.ca = newAuthority(t, n.dir, "ca.nomad")
+	}
+	files := func(role string) *api.TLSConfig {
+		certificate, key := n.ca.issue(t, n.dir, role+"."+n.Region+".nomad")
+		return &api.TLSConfig{CACert: n.ca.file, ClientCert: certificate, ClientKey: key}
+	}
+	n.TLS, n.CLITLS = files("client"), files("cli")
+	if n.agentTLS = n.TLS; n.options.Join == nil {
+		n.agentTLS = files("server")
+	}
+}
+
+func (n *Nomad) writeConfig(t testing.TB) {
+	t.Helper()
+	consulConfig, deniedToo := n.options.ConsulConfig+"\n", ""
+	if !n.options.NoDefaultIdentities {
+		consulConfig += nomadDefaultIdentities
+	}
+	if tls := n.options.ConsulTLS; tls != nil {
+		consulConfig += fmt.Sprintf(nomadConsulTLSConfig, tls.CAFile, tls.CertFile, tls.KeyFile)
+	}
+	var server, federation, replicationToken string
+	if primary := n.options.Primary; primary != nil {
+		federation, replicationToken = fmt.Sprintf(nomadFederationConfig, primary.Region, primary.SerfAddress), n.ManagementToken
+	}
+	if n.options.Join == nil {
+		server = fmt.Sprintf(nomadServerConfig, federation)
 	}
 	if n.options.ConsulAddress == "" {
 		deniedToo = ",consul"
 	}
 	// The default address might be somebody's real Consul. This socket does not exist.
 	consul := cmp.Or(n.options.ConsulAddress, "unix://"+filepath.Join(n.dir, "no-consul"))
-	config := fmt.Sprintf(nomadConfig, n.Region, n.DataDir, ports[0], ports[1], ports[2],
-		n.options.ACLs, deniedToo, consul, n.options.ConsulToken, identities)
-	if n.TLS != nil {
-		config += fmt.Sprintf(nomadTLSConfig, n.TLS.CACert, filepath.Join(n.dir, "server.pem"), filepath.Join(n.dir, "server-key.pem"))
+	config := fmt.Sprintf(nomadConfig, n.Region, n.DataDir, n.ports[0], n.ports[1], n.ports[2],
+		n.options.ACLs, deniedToo, consul, n.options.ConsulToken, consulConfig,
+		n.NodeName, server, cmp.Or(n.options.Join, n).RPCAddress, replicationToken)
+	if tls := n.agentTLS; tls != nil {
+		config += fmt.Sprintf(nomadTLSConfig, tls.CACert, tls.ClientCert, tls.ClientKey)
 	}
 	must.NoError(t, os.WriteFile(filepath.Join(n.dir, "base.hcl"), []byte(config), 0o600))
 	must.NoError(t, os.WriteFile(filepath.Join(n.dir, "more.hcl"), []byte(n.options.Config), 0o600))

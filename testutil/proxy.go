@@ -44,6 +44,8 @@ type Request struct {
 	// Token is the Consul or Nomad token in its headers.
 	Token string
 	Body  string
+	// AnswerBytes is how much of the answer's body has been sent so far.
+	AnswerBytes int
 	// Ended is zero while the request is under way.
 	Began, Ended time.Time
 }
@@ -211,8 +213,25 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 		defer p.mu.Unlock()
 		p.requests[index].Ended = time.Now()
 	}()
-	handler.ServeHTTP(w, r.WithContext(ctx))
+	handler.ServeHTTP(countingWriter{w, p, index}, r.WithContext(ctx))
 }
+
+// countingWriter adds what is written to a request's AnswerBytes.
+type countingWriter struct {
+	http.ResponseWriter
+	proxy *Proxy
+	index int
+}
+
+func (w countingWriter) Write(body []byte) (int, error) {
+	w.proxy.mu.Lock()
+	w.proxy.requests[w.index].AnswerBytes += len(body)
+	w.proxy.mu.Unlock()
+	return w.ResponseWriter.Write(body)
+}
+
+// Unwrap lets [http.ResponseController] flush and hijack.
+func (w countingWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 // admit records a request, and chains the faults that it is due.
 func (p *Proxy) admit(request Request) (index int, handler http.Handler) {

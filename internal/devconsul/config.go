@@ -1,6 +1,7 @@
 package devconsul
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -16,6 +17,8 @@ import (
 
 type config struct {
 	NodeName           string      `json:"node_name"`
+	Datacenter         string      `json:"datacenter"`
+	PrimaryDatacenter  string      `json:"primary_datacenter,omitempty"`
 	DataDir            string      `json:"data_dir"`
 	BindAddr           string      `json:"bind_addr"`
 	ClientAddr         string      `json:"client_addr"`
@@ -24,6 +27,11 @@ type config struct {
 	Server             bool        `json:"server"`
 	BootstrapExpect    int         `json:"bootstrap_expect,omitempty"`
 	RetryJoin          []string    `json:"retry_join,omitempty"`
+	RetryJoinWAN       []string    `json:"retry_join_wan,omitempty"`
+	CAFile             string      `json:"ca_file,omitempty"`
+	CertFile           string      `json:"cert_file,omitempty"`
+	KeyFile            string      `json:"key_file,omitempty"`
+	VerifyIncoming     bool        `json:"verify_incoming_https,omitempty"`
 	Ports              ports       `json:"ports"`
 	Performance        performance `json:"performance"`
 	ACL                acl         `json:"acl"`
@@ -31,6 +39,7 @@ type config struct {
 
 type ports struct {
 	HTTP    int `json:"http"`
+	HTTPS   int `json:"https,omitempty"`
 	SerfLAN int `json:"serf_lan"`
 	Server  int `json:"server"`
 	SerfWAN int `json:"serf_wan"`
@@ -43,41 +52,57 @@ type performance struct {
 }
 
 type acl struct {
-	Enabled       bool   `json:"enabled"`
-	DefaultPolicy string `json:"default_policy"`
-	Tokens        tokens `json:"tokens"`
+	Enabled         bool   `json:"enabled"`
+	DefaultPolicy   string `json:"default_policy"`
+	ReplicateTokens bool   `json:"enable_token_replication,omitempty"`
+	Tokens          tokens `json:"tokens"`
 }
 
 type tokens struct {
 	Master            string `json:"master,omitempty"`
 	InitialManagement string `json:"initial_management,omitempty"`
 	Agent             string `json:"agent,omitempty"`
+	Replication       string `json:"replication,omitempty"`
 }
 
 const portOff = -1
 
-func (a *Agent) writeConfig(version string) error {
+func (a *Agent) writeConfig() error {
 	c := config{
-		NodeName: a.NodeName, DataDir: a.DataDir,
+		NodeName: a.NodeName, DataDir: a.DataDir, Datacenter: a.Datacenter,
 		BindAddr: "127.0.0.1", ClientAddr: "127.0.0.1", AdvertiseAddr: "127.0.0.1",
 		DisableUpdateCheck: true,
 		Ports:              a.ports,
 		Performance:        performance{RaftMultiplier: 1},
 		ACL:                acl{Enabled: a.options.ACLs != Disabled, DefaultPolicy: "deny", Tokens: tokens{Agent: a.Management.Reveal()}},
 	}
-	c.Ports.DNS, c.Ports.SerfWAN = portOff, portOff
-	if semver.Compare(version, "v1.14.0") >= 0 {
+	c.Ports.DNS = portOff
+	if !a.options.WAN && a.options.Primary == nil {
+		c.Ports.SerfWAN = portOff
+	}
+	if tls := a.options.TLS; tls != nil {
+		c.Ports.HTTP, c.Ports.HTTPS = portOff, c.Ports.HTTP
+		c.CAFile, c.CertFile, c.KeyFile = tls.Client.CAFile, tls.CertFile, tls.KeyFile
+		c.VerifyIncoming = tls.Client.CertFile != ""
+	}
+	if a.AtLeast("1.14") {
 		c.Ports.GRPCTLS = portOff
 	}
-	if server := a.options.Server; server != nil {
-		c.RetryJoin = []string{loopback(server.ports.SerfLAN)}
-	} else {
+	if a.options.Server == nil {
 		c.Server, c.BootstrapExpect = true, 1
-		if semver.Compare(version, "v1.11.0") >= 0 {
-			c.ACL.Tokens.InitialManagement = a.Management.Reveal()
-		} else {
-			c.ACL.Tokens.Master = a.Management.Reveal()
-		}
+	}
+	switch server, primary := a.options.Server, a.options.Primary; {
+	case server != nil:
+		c.RetryJoin = []string{loopback(server.ports.SerfLAN)}
+		c.PrimaryDatacenter = cmp.Or(server.options.Primary, server).Datacenter
+	case primary != nil:
+		c.PrimaryDatacenter = primary.Datacenter
+		c.RetryJoinWAN = []string{loopback(primary.ports.SerfWAN)}
+		c.ACL.Tokens.Replication, c.ACL.ReplicateTokens = a.Management.Reveal(), a.options.ReplicateTokens
+	case a.AtLeast("1.11"):
+		c.ACL.Tokens.InitialManagement = a.Management.Reveal()
+	default:
+		c.ACL.Tokens.Master = a.Management.Reveal()
 	}
 	encoded, err := json.Marshal(c)
 	if err != nil {
@@ -88,6 +113,9 @@ func (a *Agent) writeConfig(version string) error {
 	}
 	return os.WriteFile(filepath.Join(a.dir, "more.hcl"), []byte(a.options.Config), 0o600)
 }
+
+// AtLeast reports whether the agent's version is the given one, such as "1.15", or later.
+func (a *Agent) AtLeast(version string) bool { return semver.Compare(a.Version, "v"+version) >= 0 }
 
 var versionLine = regexp.MustCompile(`Consul (v\d+\.\d+\.\d+)`)
 

@@ -38,16 +38,35 @@ type Options struct {
 	NodeName string
 	// Server makes this a client agent that joins it.
 	Server *Agent
+	// Datacenter defaults to that of Server, to "dc2" with a Primary, and else to "dc1".
+	Datacenter string
+	// WAN lets secondary datacenters join this server.
+	WAN bool
+	// Primary makes this the server of a secondary datacenter.
+	Primary         *Agent
+	ReplicateTokens bool
+	// TLS makes the agent serve HTTPS in place of HTTP.
+	TLS *TLS
 	// Config is more configuration, in HCL.
 	Config string
+}
+
+// TLS names the files for HTTPS.
+type TLS struct {
+	CertFile, KeyFile string
+	// Client is what a client needs. If it has a certificate, the agent demands one.
+	Client api.TLSConfig
 }
 
 // Agent is a running Consul agent.
 type Agent struct {
 	// Address is the HTTP address, as host:port.
-	Address  string
-	NodeName string
-	DataDir  string
+	Address    string
+	NodeName   string
+	Datacenter string
+	DataDir    string
+	// Version is such as "v1.8.7".
+	Version string
 	// Management is empty unless the ACLs are bootstrapped.
 	Management consultoken.Secret
 
@@ -69,24 +88,33 @@ func Start(ctx context.Context, options Options) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
+	transport := &http.Transport{MaxIdleConnsPerHost: consultoken.DefaultMaxInFlight}
+	if options.TLS != nil {
+		if transport.TLSClientConfig, err = api.SetupTLSConfig(&options.TLS.Client); err != nil {
+			return nil, err
+		}
+	}
 	dir, err := os.MkdirTemp("", "consulhook-consul-")
 	if err != nil {
 		return nil, err
 	}
 	a := &Agent{
 		NodeName: cmp.Or(options.NodeName, "consul1"), DataDir: filepath.Join(dir, "data"),
-		options: options, program: path, dir: dir,
-		http: &http.Client{Transport: community{&http.Transport{MaxIdleConnsPerHost: consultoken.DefaultMaxInFlight}}},
+		Datacenter: cmp.Or(options.Datacenter, "dc1"), Version: version,
+		options: options, program: path, dir: dir, http: &http.Client{Transport: community{transport}},
 	}
-	if options.Server != nil {
-		a.Management = options.Server.Management
-	} else if options.ACLs == Bootstrapped {
+	switch {
+	case options.Server != nil:
+		a.Management, a.Datacenter = options.Server.Management, options.Server.Datacenter
+	case options.Primary != nil:
+		a.Management, a.Datacenter = options.Primary.Management, cmp.Or(options.Datacenter, "dc2")
+	case options.ACLs == Bootstrapped:
 		a.Management = consultoken.NewSecret(uuid.NewString())
 	}
-	err = agentproc.OnFreePorts(3, func(free []int) error {
-		a.ports = ports{HTTP: free[0], SerfLAN: free[1], Server: free[2]}
+	err = agentproc.OnFreePorts(4, func(free []int) error {
+		a.ports = ports{HTTP: free[0], SerfLAN: free[1], Server: free[2], SerfWAN: free[3]}
 		a.Address = loopback(a.ports.HTTP)
-		if err := a.writeConfig(version); err != nil {
+		if err := a.writeConfig(); err != nil {
 			return err
 		}
 		return a.Resume(ctx)
@@ -102,7 +130,11 @@ func loopback(port int) string { return net.JoinHostPort("127.0.0.1", strconv.It
 // Config returns client settings for this agent, with the given token.
 func (a *Agent) Config(token consultoken.Secret) *api.Config {
 	// With its own HTTP client, it takes no TLS settings from the environment.
-	return &api.Config{Address: a.Address, Scheme: "http", Token: token.Reveal(), HttpClient: a.http}
+	config := &api.Config{Address: a.Address, Scheme: "http", Token: token.Reveal(), HttpClient: a.http}
+	if a.options.TLS != nil {
+		config.Scheme, config.TLSConfig = "https", a.options.TLS.Client
+	}
+	return config
 }
 
 // community drops the namespace and partition that a job, a node or the
@@ -159,6 +191,12 @@ func (a *Agent) ready(ctx context.Context, client *api.Client) error {
 		}
 		if err != nil {
 			return err
+		}
+	}
+	if a.options.ReplicateTokens {
+		status, _, err := client.ACL().Replication(options)
+		if err != nil || status.ReplicatedTokenIndex == 0 {
+			return cmp.Or(err, errors.New("no token has been replicated"))
 		}
 	}
 	node, _, err := client.Catalog().Node(a.NodeName, options)
