@@ -12,7 +12,6 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/secretfile"
 	"github.com/consulhook/consulhook/internal/textfile"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 )
@@ -93,7 +92,7 @@ func (r *run) ensureNomadConfig(path string) error {
 }
 
 func (r *run) writeFile(change Change, content string) error {
-	return r.apply(change, func() error { return secretfile.Write(change.Name, []byte(content)) })
+	return r.apply(change, func() error { return textfile.WriteSecret(change.Name, []byte(content)) })
 }
 
 // exposed reports whether a file's mode lets other users at it.

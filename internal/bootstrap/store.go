@@ -11,7 +11,6 @@ import (
 	"unicode"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/secretfile"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -98,7 +97,7 @@ func (s *secretStore) write(path string, secret consultoken.Secret) (err error) 
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	return secretfile.Write(path, []byte(text))
+	return textfile.WriteSecret(path, []byte(text))
 }
 
 func (s *secretStore) needsSealing(saved savedSecret) bool {

@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/secretfile"
+	"github.com/consulhook/consulhook/internal/textfile"
 )
 
 // legacyTokenVariable is set by Nomad beside CONSUL_HTTP_TOKEN, and some programs prefer it.
@@ -85,7 +85,7 @@ func (d *delivery) store(token consultoken.Secret) error {
 	if d.file == "" {
 		return nil
 	}
-	err := secretfile.Write(d.file, []byte(token.Reveal()))
+	err := textfile.WriteSecret(d.file, []byte(token.Reveal()))
 	d.written = d.written || err == nil
 	return err
 }

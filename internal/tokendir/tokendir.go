@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/secretfile"
+	"github.com/consulhook/consulhook/internal/textfile"
 )
 
 // Dir is a folder of token files. A nil Dir writes nothing.
@@ -87,7 +87,7 @@ func (d *Dir) Sync(tokens []consultoken.Token) error {
 	}
 	for path, secret := range wanted {
 		if !holds(path, secret) {
-			if err := secretfile.Write(path, []byte(secret.Reveal())); err != nil {
+			if err := textfile.WriteSecret(path, []byte(secret.Reveal())); err != nil {
 				return err
 			}
 		}
