@@ -11,20 +11,11 @@ import (
 )
 
 // NodeRules are the permissions of a Nomad client's own token.
-const NodeRules = `
-agent_prefix "" { policy = "read" }
-node_prefix "" { policy = "write" }
-service_prefix "" { policy = "write" }
-`
-
-const taskRules = `
-key_prefix "" { policy = "read" }
-node_prefix "" { policy = "read" }
-service_prefix "" { policy = "read" }
-`
+const NodeRules = workloadauth.ClientRules
 
 // Trust creates an auth method with the usual binding rules, and a task role
-// for each of the Nomad namespaces that has none yet.
+// for each of the Nomad namespaces that has none yet. The roles grant what
+// those of `consulhook bootstrap` grant.
 func (a *Agent) Trust(ctx context.Context, method *api.ACLAuthMethod, namespaces ...string) error {
 	client, err := api.NewClient(a.Config(a.Management))
 	if err != nil {
@@ -40,19 +31,20 @@ func (a *Agent) Trust(ctx context.Context, method *api.ACLAuthMethod, namespaces
 		}
 	}
 	for _, namespace := range namespaces {
-		if err := addTaskRole(ctx, acl, workloadauth.TaskRole(namespace)); err != nil {
+		if err := addTaskRole(ctx, acl, namespace); err != nil {
 			return fmt.Errorf("creating the role for namespace %q in Consul: %w", namespace, err)
 		}
 	}
 	return nil
 }
 
-func addTaskRole(ctx context.Context, acl *api.ACL, name string) error {
+func addTaskRole(ctx context.Context, acl *api.ACL, namespace string) error {
+	name, rules := workloadauth.TaskRole(namespace), workloadauth.DefaultNomad.TaskPolicyRules(namespace)
 	if role, _, err := acl.RoleReadByName(name, new(api.QueryOptions).WithContext(ctx)); err != nil || role != nil {
 		return err
 	}
 	write := new(api.WriteOptions).WithContext(ctx)
-	policy, _, err := acl.PolicyCreate(&api.ACLPolicy{Name: name, Rules: taskRules}, write)
+	policy, _, err := acl.PolicyCreate(&api.ACLPolicy{Name: name, Rules: rules}, write)
 	if err != nil {
 		return err
 	}

@@ -1,5 +1,5 @@
-// Package workloadauth describes the auth method and binding rules by which
-// Consul trusts Nomad's workload identities.
+// Package workloadauth describes the auth method, binding rules and policies by
+// which Consul trusts Nomad's workload identities.
 package workloadauth
 
 import (
@@ -12,8 +12,8 @@ import (
 // Audience is the "aud" that identities for Consul usually carry.
 const Audience = "consul.io"
 
-// ExecMethod is the auth method whose tokens expire. It is stored in users' clusters.
-const ExecMethod = "nomad-workloads-exec"
+// ExecMethod is the [Nomad.ExecMethod] of [DefaultNomad].
+const ExecMethod = string(DefaultNomad) + ExecSuffix
 
 // JWTConfig is the Config of an auth method of type jwt.
 type JWTConfig struct {
@@ -71,15 +71,8 @@ func ServiceRule(method string) *api.ACLBindingRule {
 	}
 }
 
-// TaskRule gives each task the [TaskRole] of its Nomad namespace.
-func TaskRule(method string) *api.ACLBindingRule {
-	return &api.ACLBindingRule{
-		AuthMethod: method,
-		Selector:   `"nomad_service" not in value`,
-		BindType:   api.BindingRuleBindTypeRole,
-		BindName:   TaskRole("${value.nomad_namespace}"),
-	}
-}
+// TaskRule is the [Nomad.TaskRule] of [DefaultNomad].
+func TaskRule(method string) *api.ACLBindingRule { return DefaultNomad.TaskRule(method) }
 
-// TaskRole names the role for the tasks of a Nomad namespace.
-func TaskRole(namespace string) string { return "nomad-" + namespace + "-tasks" }
+// TaskRole is the [Nomad.TaskRole] of [DefaultNomad].
+func TaskRole(namespace string) string { return DefaultNomad.TaskRole(namespace) }

@@ -1,0 +1,44 @@
+package workloadauth
+
+import "github.com/hashicorp/consul/api"
+
+// Nomad is one of the Nomad clusters that share a Consul. Its value is the name
+// of its auth method. The names that derive from it are stored in users'
+// clusters, so none of them may change.
+type Nomad string
+
+// DefaultNomad uses the auth method that Nomad's agents use by default.
+const DefaultNomad Nomad = "nomad-workloads"
+
+// ExecSuffix ends the name of an auth method whose tokens expire.
+const ExecSuffix = "-exec"
+
+// ExecMethod names the auth method whose tokens expire.
+func (n Nomad) ExecMethod() string { return string(n) + ExecSuffix }
+
+// TaskRole names the role for the tasks of a Nomad namespace. No namespace has
+// "_" in its name, so two Nomads never share a role.
+func (n Nomad) TaskRole(namespace string) string {
+	if n == DefaultNomad {
+		return "nomad-" + namespace + "-tasks"
+	}
+	return string(n) + "_" + namespace + "_tasks"
+}
+
+// KVPrefix begins the keys that belong to a Nomad namespace.
+func (n Nomad) KVPrefix(namespace string) string {
+	if n == DefaultNomad {
+		return namespace + "/"
+	}
+	return string(n) + "_" + namespace + "/"
+}
+
+// TaskRule gives each task the [Nomad.TaskRole] of its Nomad namespace.
+func (n Nomad) TaskRule(method string) *api.ACLBindingRule {
+	return &api.ACLBindingRule{
+		AuthMethod: method,
+		Selector:   `"nomad_service" not in value`,
+		BindType:   api.BindingRuleBindTypeRole,
+		BindName:   n.TaskRole("${value.nomad_namespace}"),
+	}
+}
