@@ -1,0 +1,61 @@
+package consul
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/request"
+)
+
+// Errors for answers that Consul sends with status 200.
+var (
+	ErrFiltered = errors.New("Consul shows only a part")
+	ErrNoLeader = errors.New("Consul names no leader")
+)
+
+// Classify returns the cause of an error from this package, and "" for nil.
+func Classify(err error) consultoken.Cause {
+	answer, _ := errors.AsType[api.StatusError](err)
+	_, lacking := errors.AsType[LacksError](err)
+	switch {
+	case lacking, errors.Is(err, ErrFiltered):
+		return consultoken.CausePermissionDenied
+	case errors.Is(err, ErrNoLeader):
+		return consultoken.CauseNoLeader
+	case strings.Contains(answer.Body, "error checking JWKSURL"):
+		return consultoken.CauseJWKSUnreachable
+	}
+	return request.Classify(err)
+}
+
+// Explain adds what was being done, the likely cause and the next step to an
+// error. needs is the permission that the request takes, such as "acl:read".
+// Either text may be empty. Explain returns nil for nil.
+func (c *Client) Explain(doing, needs string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if doing != "" {
+		err = fmt.Errorf("%s: %w", doing, err)
+	}
+	switch cause := Classify(err); {
+	case errors.Is(err, context.Canceled):
+		return err
+	case needs == "", cause != consultoken.CausePermissionDenied && cause != consultoken.CauseTokenNotFound:
+		return fmt.Errorf("%w; %s", err, cause.Explain())
+	case !c.hasToken():
+		return fmt.Errorf("%w; %s", err, noToken(needs))
+	case cause == consultoken.CauseTokenNotFound:
+		return fmt.Errorf("%w; %s; set CONSUL_HTTP_TOKEN to one that has %s", err, cause.Explain().Why, needs)
+	}
+	return fmt.Errorf("%w; the Consul token lacks %s", err, needs)
+}
+
+func noToken(needs string) string {
+	return "there is no Consul token: set CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE to one that has " + needs
+}

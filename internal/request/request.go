@@ -1,0 +1,91 @@
+// Package request holds what asking Consul and asking Nomad have in common:
+// retries, pacing, and running many requests at a time.
+package request
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/consulhook/consulhook/consultoken"
+)
+
+// MaxInFlight is how many requests a command sends to one system at a time.
+const MaxInFlight = 32
+
+// Retry says how long to repeat a request whose error is temporary. The zero
+// value tries once.
+type Retry struct {
+	For time.Duration
+	// Flag, if set, is the command-line flag that sets For. The error names it.
+	Flag string
+	// Waiting, if set, is called with a request's first temporary error.
+	Waiting func(error)
+}
+
+// Do repeats try while classify finds its error temporary.
+func (r Retry) Do(ctx context.Context, classify func(error) consultoken.Cause, try func() error) error {
+	pauses := backoff.ExponentialBackOff{InitialInterval: 50 * time.Millisecond, RandomizationFactor: 0.5, Multiplier: 1.5, MaxInterval: time.Second}
+	deadline := time.Now().Add(r.For)
+	for first := true; ; first = false {
+		err := try()
+		switch {
+		case r.For <= 0 || ctx.Err() != nil || !classify(err).Temporary():
+			return err
+		case time.Now().After(deadline) && r.Flag != "":
+			return fmt.Errorf("gave up after %s (%s): %w", r.For, r.Flag, err)
+		case time.Now().After(deadline):
+			return fmt.Errorf("gave up after %s: %w", r.For, err)
+		case first && r.Waiting != nil:
+			r.Waiting(err)
+		}
+		if ended := Sleep(ctx, pauses.NextBackOff()); ended != nil {
+			return fmt.Errorf("%w while waiting to try again: %w", ended, err)
+		}
+	}
+}
+
+// Classify is [consultoken.Classify], except that a reply which is not the
+// expected JSON counts as rejected: asking again would not change it.
+func Classify(err error) consultoken.Cause {
+	_, notJSON := errors.AsType[*json.SyntaxError](err)
+	_, otherJSON := errors.AsType[*json.UnmarshalTypeError](err)
+	_, inTransit := errors.AsType[*url.Error](err)
+	if notJSON || otherJSON || !inTransit && errors.Is(err, io.EOF) {
+		return consultoken.CauseRejected
+	}
+	return consultoken.Classify(err)
+}
+
+// Sleep waits, and returns an error only if ctx has ended.
+func Sleep(ctx context.Context, wait time.Duration) error {
+	if wait > 0 {
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// ForEach calls do for up to [MaxInFlight] items at a time, and stops at the first error.
+func ForEach[T any](ctx context.Context, items []T, do func(context.Context, T) error) error {
+	group, running := errgroup.WithContext(ctx)
+	group.SetLimit(MaxInFlight)
+	for _, item := range items {
+		if running.Err() != nil {
+			break
+		}
+		group.Go(func() error { return do(running, item) })
+	}
+	// Work that was skipped must never pass for work that was done.
+	return cmp.Or(group.Wait(), context.Cause(ctx))
+}
