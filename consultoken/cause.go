@@ -40,6 +40,7 @@ const (
 	CauseJWTAudience       Cause = "jwt-audience"
 	CauseJWTClaims         Cause = "jwt-claims"
 	CauseJWTMalformed      Cause = "jwt-malformed"
+	CauseNoReplication     Cause = "no-token-replication"
 )
 
 // Temporary reports whether the same request may succeed later.
@@ -71,6 +72,7 @@ var answers = []struct {
 	{"currently in legacy mode", CauseNoLeader},
 	{"rate limit exceeded", CauseRateLimited},
 	{"ACL support disabled", CauseACLsDisabled},
+	{"Token replication is required", CauseNoReplication},
 	{"must be bootstrapped", CauseNotBootstrapped},
 	{"Consul Enterprise feature", CauseEnterpriseOnly},
 	{"fetching keys", CauseJWKSUnreachable},

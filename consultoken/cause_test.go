@@ -116,6 +116,7 @@ func TestAnswersThatNeedAnotherConsulHaveTheirCause(t *testing.T) {
 		{503, "rate limit exceeded, try again later", consultoken.CauseRateLimited, true},
 		{500, "error verifying token: failed to verify signature: fetching keys oidc: get keys failed", consultoken.CauseJWKSUnreachable, true},
 		{500, "error verifying token: failed to verify id token signature", consultoken.CauseJWTSignature, false},
+		{500, "Token replication is required for auth methods to function", consultoken.CauseNoReplication, false},
 		{502, "Bad Gateway", consultoken.CauseServerError, true},
 		{401, "ACL support disabled", consultoken.CauseACLsDisabled, false},
 		{403, "ACL system must be bootstrapped before making any requests that require authorization: ACL not found", consultoken.CauseNotBootstrapped, false},

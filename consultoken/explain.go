@@ -70,6 +70,10 @@ var explanations = map[Cause]Explanation{
 		"the new token has not reached the Consul server that answers reads",
 		"look for a lagging server with `consul operator raft list-peers`",
 	},
+	CauseNoReplication: {
+		"this is a secondary datacenter without token replication, where no auth method works",
+		"set acl.enable_token_replication = true and a replication token on this datacenter's servers",
+	},
 	CauseAuthMethodMissing: {
 		"the auth method does not exist",
 		"create it with `consulhook bootstrap --jwks-url URL --secret-file FILE --out-dir DIR`, or correct service_auth_method and task_auth_method in Nomad's consul block",
