@@ -13,7 +13,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/reap"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
 )
 
 // Use is a job that a token may be meant for.
@@ -28,21 +29,35 @@ const (
 // Uses returns every use.
 func Uses() []Use { return []Use{UseNomadClient, UseReaper} }
 
+// everyName asks for a permission on all resources of a kind.
+const everyName = ""
+
+var aclRead = needs("acl", everyName, "read")
+
+func needs(resource, name, access string) consul.Permission {
+	return consul.Permission{Resource: resource, Segment: name, Access: access}
+}
+
+// rulesFor lists the policy rules that grant the permissions.
+func rulesFor(permissions ...consul.Permission) string {
+	return "`" + strings.Join(mapped(permissions, consul.Permission.Rule), "`, `") + "`"
+}
+
 func (c *consulSide) checkReads(ctx context.Context) []Finding {
 	if !c.accepted() || c.holder.standing == aclsOff {
 		return nil
 	}
-	allowed, denied, err := c.authorize(ctx,
-		permission{Resource: "service", Access: "read"},
-		permission{Resource: "node", Access: "read"},
-		permission{Resource: "key", Access: "read"},
-		permission{Resource: "agent", Segment: c.node, Access: "read"},
-		permission{Resource: "acl", Access: "read"},
+	allowed, denied, err := c.client.Authorize(ctx,
+		needs("service", everyName, "read"),
+		needs("node", everyName, "read"),
+		needs("key", everyName, "read"),
+		needs("agent", c.node, "read"),
+		aclRead,
 	)
 	if err != nil {
 		return []Finding{c.failure("asking what the token may read", err)}
 	}
-	return c.reads(mapped(allowed, permission.String), mapped(denied, permission.String),
+	return c.reads(mapped(allowed, consul.Permission.String), mapped(denied, consul.Permission.String),
 		"if it needs more, add the rule to one of its policies with `consul acl policy update`")
 }
 
@@ -64,16 +79,16 @@ func (n *nomadSide) checkReads(ctx context.Context) []Finding {
 	var running sync.WaitGroup
 	for i := range reads {
 		running.Go(func() {
-			_, reads[i].err = getNomad[json.RawMessage](ctx, n, reads[i].path, api.QueryOptions{PerPage: 1})
+			_, reads[i].err = nomad.Get[json.RawMessage](ctx, n.client, reads[i].path, api.QueryOptions{PerPage: 1})
 		})
 	}
 	running.Wait()
 	var allowed, denied []string
 	for _, read := range reads {
-		switch classify(read.err) {
-		case "":
+		switch {
+		case read.err == nil:
 			allowed = append(allowed, read.permission)
-		case consultoken.CausePermissionDenied:
+		case nomad.Refused(read.err):
 			denied = append(denied, read.permission)
 		default:
 			return []Finding{n.failure("trying "+read.permission, read.err)}
@@ -118,28 +133,23 @@ func (c *consulSide) checkUses(ctx context.Context, uses []Use) (findings []Find
 }
 
 func (c *consulSide) checkUse(ctx context.Context, use Use) Finding {
-	needed := map[Use][]permission{
-		UseNomadClient: {
-			{Resource: "agent", Segment: c.node, Access: "read"},
-			{Resource: "node", Segment: c.node, Access: "write"},
-			{Resource: "service", Access: "write"},
-		},
-		UseReaper: {{Resource: "acl", Access: "write"}, {Resource: "node", Access: "write"}, {Resource: "service", Access: "write"}},
+	needed := map[Use]consul.Permissions{
+		UseNomadClient: {needs("agent", c.node, "read"), needs("node", c.node, "read"), needs("service", everyName, "write")},
+		UseReaper:      {needs("acl", everyName, "write"), needs("node", everyName, "write"), needs("service", everyName, "write")},
 	}[use]
 	if c.holder.standing == aclsOff {
 		return c.allowedFor(use)
 	}
-	_, denied, err := c.authorize(ctx, needed...)
+	_, denied, err := c.client.Authorize(ctx, needed...)
 	if err != nil {
 		return c.failure("asking what the token may do", err)
 	}
 	if len(denied) > 0 {
 		explanation := consultoken.CausePermissionDenied.Explain()
-		return c.refusedFor(use, explanation.Why+": "+joined(denied),
-			explanation.Fix+": `"+strings.Join(mapped(denied, permission.rule), "`, `")+"`")
+		return c.refusedFor(use, explanation.Why+": "+denied.String(), explanation.Fix+": "+rulesFor(denied...))
 	}
 	if use == UseReaper {
-		if err := reap.CheckConsul(ctx, c.client); err != nil {
+		if err := c.client.CheckFullView(ctx); err != nil {
 			return c.refusedFor(use, err.Error(), "give the token the policy in examples/reap/consul-policy.hcl, and none that denies a node or service")
 		}
 	}
@@ -151,7 +161,7 @@ func (n *nomadSide) checkUses(ctx context.Context, uses []Use) []Finding {
 	if !n.accepted() || !slices.Contains(uses, UseReaper) {
 		return nil
 	}
-	if err := reap.CheckNomad(ctx, n.client); err != nil {
+	if _, err := n.client.CheckFullView(ctx); err != nil {
 		return []Finding{n.refusedFor(UseReaper, err.Error(),
 			"run `nomad acl policy apply consulhook-reap examples/reap/nomad-policy.hcl`, and use a token from `nomad acl token create -global -policy consulhook-reap`")}
 	}

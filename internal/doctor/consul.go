@@ -8,18 +8,15 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/reap"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
-const (
-	anonymousSecret   = "anonymous"
-	anonymousAccessor = "00000000-0000-0000-0000-000000000002"
-	oldestConsul      = "1.8"
-)
+const oldestConsul = "1.8"
 
 type consulSide struct {
 	side
-	client, authorizer *consultoken.Client
+	client *consul.Client
 	// node is the agent's name, if the token may read it.
 	node string
 }
@@ -39,11 +36,9 @@ func newConsulSide(hidden *secrets, lookupFile string) *consulSide {
 	config.Token, config.TokenFile = sendable(c.credential.secret), ""
 	// Given no token, the client would take the faulty one from the environment.
 	if config.Token == "" && (os.Getenv(consulTokenVariable) != "" || c.credential.faultyFile) {
-		config.Token = anonymousSecret
+		config.Token = consul.AnonymousSecret
 	}
-	if c.authorizer, c.setup = newAuthorizer(*config); c.setup == nil {
-		c.client, c.setup = consultoken.NewClient(config, reap.MaxInFlight)
-	}
+	c.client, c.setup = consul.New(config, request.Retry{})
 	return c
 }
 
@@ -53,32 +48,14 @@ func (c *consulSide) close() {
 	}
 }
 
-// askConsul makes one read, with the client's own token if token is empty.
-func askConsul[T any](ctx context.Context, c *consulSide, token consultoken.Secret,
-	read func(*api.Client, *api.QueryOptions) (T, *api.QueryMeta, error),
-) (result T, err error) {
-	err = c.client.Do(ctx, func(ctx context.Context, client *api.Client) (err error) {
-		result, _, err = read(client, (&api.QueryOptions{Token: token.Reveal()}).WithContext(ctx))
-		return err
-	})
-	return result, err
-}
-
-func getConsul[T any](ctx context.Context, c *consulSide, path string, token consultoken.Secret) (T, error) {
-	return askConsul(ctx, c, token, func(client *api.Client, options *api.QueryOptions) (result T, meta *api.QueryMeta, err error) {
-		meta, err = client.Raw().Query(path, &result, options)
-		return result, meta, err
-	})
-}
-
 func (c *consulSide) examine(ctx context.Context) []Finding {
 	findings := c.connect(ctx)
 	if !c.accepted() {
 		return findings
 	}
-	agent, err := getConsul[struct {
+	agent, err := consul.Get[struct {
 		Config struct{ NodeName, Version string }
-	}](ctx, c, "/v1/agent/self", consultoken.Secret{})
+	}](ctx, c.client, "/v1/agent/self")
 	if err != nil {
 		return append(findings, c.unchecked("Consul's version", "agent:read", err))
 	}
@@ -87,14 +64,11 @@ func (c *consulSide) examine(ctx context.Context) []Finding {
 }
 
 func (c *consulSide) leader(ctx context.Context) (string, error) {
-	return askConsul(ctx, c, consultoken.Secret{}, func(client *api.Client, options *api.QueryOptions) (string, *api.QueryMeta, error) {
-		leader, err := client.Status().LeaderWithQueryOptions(options)
-		return leader, nil, err
-	})
+	return consul.Get[string](ctx, c.client, "/v1/status/leader")
 }
 
 func (c *consulSide) isOther(ctx context.Context) bool {
-	regions, err := getConsul[[]string](ctx, c, "/v1/regions", consultoken.Secret{})
+	regions, err := consul.Get[[]string](ctx, c.client, "/v1/regions")
 	return err == nil && len(regions) > 0
 }
 
@@ -102,11 +76,11 @@ func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (h
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil
 	}
-	token, err := getConsul[api.ACLToken](ctx, c, "/v1/acl/token/self", secret)
-	switch cause := classify(err); {
+	token, err := c.client.As(secret).Self(ctx)
+	switch cause := consul.Classify(err); {
 	case cause == consultoken.CauseACLsDisabled:
 		return holder{standing: aclsOff}, nil
-	case err == nil && token.AccessorID == anonymousAccessor,
+	case err == nil && token.AccessorID == consul.AnonymousAccessor,
 		secret.Reveal() == "" && (cause == consultoken.CauseTokenNotFound || cause == consultoken.CausePermissionDenied):
 		return holder{standing: anonymous}, nil
 	case cause == consultoken.CauseTokenNotFound:
@@ -129,7 +103,7 @@ func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (h
 }
 
 func (c *consulSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
-	tokens, err := getConsul[[]listedToken](ctx, c, "/v1/acl/tokens", secret)
+	tokens, err := consul.Get[[]listedToken](ctx, c.client.As(secret), "/v1/acl/tokens")
 	return mapped(tokens, listedToken.accessor), err
 }
 

@@ -1,10 +1,8 @@
 package doctor
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"os"
@@ -14,6 +12,8 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
 )
 
 const (
@@ -40,73 +40,22 @@ func (e endpoint) String() string {
 	return fmt.Sprintf("%s (from %s)", e.printable(), e.variable)
 }
 
-// nomadExplanations are the counterparts of [consultoken.Cause.Explain].
-var nomadExplanations = map[consultoken.Cause]consultoken.Explanation{
-	consultoken.CauseUnreachable: {
-		Why: "Nomad cannot be reached",
-		Fix: "check that its agent runs, and that the address (NOMAD_ADDR) is its HTTP port",
-	},
-	consultoken.CauseTimeout: {
-		Why: "Nomad did not answer in time",
-		Fix: "check its load, and any firewall or proxy on the way",
-	},
-	consultoken.CauseTLS: {
-		Why: "the TLS settings do not fit Nomad's",
-		Fix: "check the CA (NOMAD_CACERT), the server's name (NOMAD_TLS_SERVER_NAME) and the client certificate (NOMAD_CLIENT_CERT, NOMAD_CLIENT_KEY)",
-	},
-	consultoken.CauseNoLeader: {
-		Why: "Nomad has no leader",
-		Fix: "check that a majority of its servers run and reach one another, with `nomad server members`",
-	},
-	consultoken.CauseRateLimited: {
-		Why: "Nomad is limiting requests",
-		Fix: "lower the load, or raise the limits block in its configuration",
-	},
-	consultoken.CauseServerError: {
-		Why: "Nomad, or a proxy before it, failed",
-		Fix: "check NOMAD_REGION, and read the logs of the agent and of the servers",
-	},
-	consultoken.CauseRejected: {
-		Why: "the answer is not one that Nomad is known to give",
-		Fix: "check that the address is Nomad's, and that no proxy answers in its place",
-	},
-	consultoken.CauseACLsDisabled: {
-		Why: "Nomad's ACLs are off",
-		Fix: "set acl.enabled = true on every Nomad agent, then run `nomad acl bootstrap`",
-	},
-	consultoken.CauseTokenNotFound: {
-		Why: "Nomad does not know the token (it was deleted, is another cluster's, or is an accessor ID in place of the secret)",
-		Fix: "use the Secret ID that `nomad acl token info` or `nomad acl token create` prints",
-	},
-}
-
 func (s System) explain(cause consultoken.Cause) consultoken.Explanation {
 	if s == Nomad {
-		return nomadExplanations[cause]
+		return nomad.Advice(cause)
 	}
 	return cause.Explain()
 }
 
-// classify reads the errors of both systems, whose servers word most faults alike.
-func classify(err error) consultoken.Cause {
-	if answer, ok := errors.AsType[nomadapi.UnexpectedResponseError](err); ok {
-		switch status := answer.StatusCode(); {
-		case status == http.StatusUnauthorized || status == http.StatusForbidden:
-			return consultoken.CausePermissionDenied
-		case strings.Contains(answer.Body(), "no servers"):
-			return consultoken.CauseNoLeader
-		default:
-			return consultoken.Classify(consulapi.StatusError{Code: status, Body: answer.Body()})
-		}
+func (s System) classify(err error) consultoken.Cause {
+	if s == Nomad {
+		return nomad.Classify(err)
 	}
-	_, notJSON := errors.AsType[*json.SyntaxError](err)
-	_, otherJSON := errors.AsType[*json.UnmarshalTypeError](err)
-	_, inTransit := errors.AsType[*url.Error](err)
-	if notJSON || otherJSON || !inTransit && errors.Is(err, io.EOF) {
-		return consultoken.CauseRejected
-	}
-	return consultoken.Classify(err)
+	return consul.Classify(err)
 }
+
+// denied reports whether a request failed for lack of a permission.
+func (s System) denied(err error) bool { return s.classify(err) == consultoken.CausePermissionDenied }
 
 // quote hides secrets before it shortens, which could cut one in two.
 func (s *side) quote(err error) string {
@@ -127,14 +76,10 @@ func (s *side) failure(doing string, err error) Finding {
 	if finding, wrong := s.wrongScheme(err); wrong {
 		return finding
 	}
-	cause := classify(err)
+	cause := s.system.classify(err)
 	switch cause {
 	case consultoken.CauseUnreachable, consultoken.CauseTimeout, consultoken.CauseTLS, consultoken.CauseNoLeader,
-		consultoken.CauseRateLimited, consultoken.CauseServerError:
-	case consultoken.CauseEnterpriseOnly, consultoken.CauseNotBootstrapped:
-		if s.system == Nomad {
-			cause = consultoken.CauseRejected
-		}
+		consultoken.CauseRateLimited, consultoken.CauseServerError, consultoken.CauseEnterpriseOnly, consultoken.CauseNotBootstrapped:
 	default:
 		cause = consultoken.CauseRejected
 	}
@@ -166,7 +111,7 @@ func (s *side) wrongScheme(err error) (Finding, bool) {
 
 // unchecked explains why a check was not made. A permission that the token lacks is no fault.
 func (s *side) unchecked(what, permission string, err error) Finding {
-	if classify(err) != consultoken.CausePermissionDenied {
+	if !s.system.denied(err) {
 		return s.failure("checking "+what, err)
 	}
 	return s.lacks(what, permission)

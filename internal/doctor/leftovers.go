@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/reap"
+	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -17,22 +17,21 @@ func (c *consulSide) countLeftovers(ctx context.Context, methods map[widmgr.Kind
 		return nil
 	}
 	const what = "the tokens and instances that reap would look at"
-	needed := []permission{{Resource: "acl", Access: "read"}, {Resource: "node", Access: "read"}, {Resource: "service", Access: "read"}}
-	_, denied, err := c.authorize(ctx, needed...)
+	_, denied, err := c.client.Authorize(ctx, aclRead, needs("node", everyName, "read"), needs("service", everyName, "read"))
 	if err == nil && len(denied) > 0 {
-		return []Finding{c.lacks(what, joined(denied))}
+		return []Finding{c.lacks(what, denied.String())}
 	}
-	var inventory reap.Inventory
+	var inventory consul.Inventory
 	if err == nil {
-		err = reap.CheckConsul(ctx, c.client)
+		err = c.client.CheckFullView(ctx)
 	}
 	if err == nil {
-		inventory, err = reap.List(ctx, c.client, slices.AppendSeq(reap.DefaultAuthMethods(), maps.Values(methods)))
+		inventory, err = c.client.Inventory(ctx, slices.AppendSeq(consul.DefaultAuthMethods(), maps.Values(methods)))
 	}
 	// A catalog too large for the time limit, or partly hidden, is no fault of the cluster's.
 	if err != nil {
 		fix := "run `consulhook reap`, which only reports unless it is given --apply"
-		if classify(err) == consultoken.CauseTimeout {
+		if consul.Classify(err) == consultoken.CauseTimeout {
 			fix += ", or raise --timeout"
 		}
 		return []Finding{Consul.found(Info, NotChecked, fmt.Sprintf("not checked: %s: %s", what, c.quote(err)), fix)}

@@ -9,11 +9,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/go-jose/go-jose/v4"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -21,7 +22,7 @@ const oldestNomad = "1.7"
 
 type nomadSide struct {
 	side
-	client *api.Client
+	client *nomad.Client
 	// consul is the agent's block for its default cluster, if the token may read it.
 	consul *consulBlock
 	signs  signing
@@ -30,7 +31,7 @@ type nomadSide struct {
 // signing is what is known of the JWTs that Nomad signs.
 type signing struct {
 	// keys is empty if Nomad gave none.
-	keys []jose.JSONWebKey
+	keys jwks.Keys
 	// issuer is nil if it is not known, and empty if Nomad sets none.
 	issuer *string
 	// defaults is nil if they are not known. A kind that has none is nil in it.
@@ -57,9 +58,9 @@ func newNomadSide(hidden *secrets, lookupFile string) *nomadSide {
 		n.setup = errors.New("the address must begin with http://, https:// or unix://")
 		return n
 	}
-	if n.client, n.setup = clients.Nomad(); n.setup == nil {
-		n.client.SetSecretID(sendable(n.credential.secret))
-	}
+	config := api.DefaultConfig()
+	config.SecretID = sendable(n.credential.secret)
+	n.client, n.setup = nomad.New(config, request.Retry{})
 	return n
 }
 
@@ -67,11 +68,6 @@ func (n *nomadSide) close() {
 	if n.client != nil {
 		n.client.Close()
 	}
-}
-
-func getNomad[T any](ctx context.Context, n *nomadSide, path string, options api.QueryOptions) (result T, err error) {
-	result, _, err = clients.NomadGet[T](ctx, n.client, path, options)
-	return result, err
 }
 
 func (n *nomadSide) examine(ctx context.Context) []Finding {
@@ -84,11 +80,11 @@ func (n *nomadSide) examine(ctx context.Context) []Finding {
 
 // leader reads stale, since Nomad otherwise holds the request while it has none.
 func (n *nomadSide) leader(ctx context.Context) (string, error) {
-	return getNomad[string](ctx, n, "/v1/status/leader", api.QueryOptions{AllowStale: true})
+	return nomad.Get[string](ctx, n.client, "/v1/status/leader", api.QueryOptions{AllowStale: true})
 }
 
 func (n *nomadSide) isOther(ctx context.Context) bool {
-	datacenters, err := getNomad[[]string](ctx, n, "/v1/catalog/datacenters", api.QueryOptions{})
+	datacenters, err := nomad.Get[[]string](ctx, n.client, "/v1/catalog/datacenters", api.QueryOptions{})
 	return err == nil && len(datacenters) > 0
 }
 
@@ -96,14 +92,9 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil
 	}
-	token, err := getNomad[api.ACLToken](ctx, n, "/v1/acl/token/self", api.QueryOptions{AuthToken: secret.Reveal()})
-	answer, _ := errors.AsType[api.UnexpectedResponseError](err)
-	says := func(texts ...string) bool {
-		return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(answer.Body(), text) })
-	}
-	denied := classify(err) == consultoken.CausePermissionDenied
+	token, err := nomad.Get[api.ACLToken](ctx, n.client, "/v1/acl/token/self", api.QueryOptions{AuthToken: secret.Reveal()})
 	switch {
-	case clients.NomadACLsOff(token, err):
+	case nomad.ACLsOff(token, err):
 		return holder{standing: aclsOff}, nil
 	case token.AccessorID == "anonymous":
 		return holder{standing: anonymous}, nil
@@ -112,14 +103,13 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 			grant("policies", token.Policies, strings.Clone),
 			grant("roles", token.Roles, func(role *api.ACLTokenRoleLink) string { return role.Name }),
 		)}, nil
-	case secret.Reveal() == "" && (denied || says("ACL token not found")):
-		if answer.StatusCode() == http.StatusUnauthorized {
-			return holder{standing: shutOut}, nil
-		}
+	case secret.Reveal() == "" && nomad.Status(err) == http.StatusUnauthorized:
+		return holder{standing: shutOut}, nil
+	case secret.Reveal() == "" && nomad.Refused(err):
 		return holder{standing: anonymous}, nil
-	case says("token expired", "token is expired"):
+	case nomad.Classify(err) == consultoken.CauseJWTExpired:
 		return holder{standing: expired}, nil
-	case denied || says("ACL token not found", "signed token", "invalid signature", "no such key", "not found in keyring", "allocation is terminal", "allocation does not exist"):
+	case nomad.Refused(err):
 		return n.identifyWorkload(ctx, secret)
 	}
 	return holder{}, err
@@ -131,8 +121,8 @@ func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Sec
 	if !ok {
 		return holder{standing: unknown}, nil
 	}
-	policies, err := getNomad[[]api.ACLPolicyListStub](ctx, n, "/v1/acl/policies", api.QueryOptions{AuthToken: secret.Reveal()})
-	switch denied := classify(err) == consultoken.CausePermissionDenied; {
+	policies, err := nomad.Get[[]api.ACLPolicyListStub](ctx, n.client, "/v1/acl/policies", api.QueryOptions{AuthToken: secret.Reveal()})
+	switch denied := nomad.Refused(err); {
 	case denied && claims.Expiry != nil && claims.Expiry.Time().Before(time.Now()):
 		return holder{standing: expired}, nil
 	case denied:
@@ -146,7 +136,7 @@ func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Sec
 }
 
 func (n *nomadSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
-	tokens, err := getNomad[[]listedToken](ctx, n, "/v1/acl/tokens", api.QueryOptions{AuthToken: secret.Reveal()})
+	tokens, err := nomad.Get[[]listedToken](ctx, n.client, "/v1/acl/tokens", api.QueryOptions{AuthToken: secret.Reveal()})
 	return mapped(tokens, listedToken.accessor), err
 }
 
@@ -154,13 +144,13 @@ func (n *nomadSide) readAgent(ctx context.Context) []Finding {
 	if !n.accepted() {
 		return nil
 	}
-	agent, err := getNomad[struct {
+	agent, err := nomad.Get[struct {
 		Config struct {
 			Version struct{ Version string }
 			Server  struct{ Enabled bool }
 			Consuls []consulBlock
 		}
-	}](ctx, n, "/v1/agent/self", api.QueryOptions{})
+	}](ctx, n.client, "/v1/agent/self", api.QueryOptions{})
 	if err != nil {
 		return []Finding{n.unchecked("Nomad's version, default identities and auth method names", "agent:read", err)}
 	}
@@ -189,19 +179,19 @@ func addDefaultIdentity(kind widmgr.Kind) string {
 }
 
 func (n *nomadSide) readKeys(ctx context.Context) []Finding {
-	set, err := getNomad[jose.JSONWebKeySet](ctx, n, "/.well-known/jwks.json", api.QueryOptions{AllowStale: true})
+	keys, err := n.client.Keys(ctx)
 	// The keys are public. Where a socket refuses them, the token's fault is already reported.
 	if err != nil && n.accepted() {
 		return []Finding{n.failure("reading the signing keys", err)}
 	}
-	n.signs.keys = set.Keys
+	n.signs.keys = keys
 	return nil
 }
 
 func (n *nomadSide) readIssuer(ctx context.Context) []Finding {
-	discovery, err := getNomad[oidcDiscovery](ctx, n, discoveryPath, api.QueryOptions{})
+	discovery, err := nomad.Get[jwks.Discovery](ctx, n.client, jwks.DiscoveryPath, api.QueryOptions{})
 	// Nomad serves the document only if it has an oidc_issuer.
-	if err == nil || clients.NomadStatus(err) == http.StatusNotFound {
+	if err == nil || nomad.Status(err) == http.StatusNotFound {
 		n.signs.issuer = &discovery.Issuer
 	}
 	return nil

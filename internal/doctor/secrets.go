@@ -8,6 +8,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
 )
 
 // shortestHidden keeps a junk value, such as "x", from blotting out the report.
@@ -40,7 +41,7 @@ func secretsInEnvironment() *secrets {
 func (s *secrets) add(value string) consultoken.Secret {
 	// A value may be two tokens, or a token with words around it.
 	for _, part := range append([]string{value}, strings.Fields(value)...) {
-		if len(part) >= shortestHidden && part != anonymousSecret {
+		if len(part) >= shortestHidden && part != consul.AnonymousSecret {
 			s.values = append(s.values, part)
 		}
 	}

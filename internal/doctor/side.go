@@ -11,6 +11,7 @@ import (
 	"golang.org/x/mod/semver"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/nomad"
 )
 
 // server is what both systems can be asked, each in its own way.
@@ -80,9 +81,9 @@ func (s *side) connect(ctx context.Context) []Finding {
 	leader, err := s.leader(ctx)
 	switch {
 	// A task's API socket wants a token for every path.
-	case s.system == Nomad && classify(err) == consultoken.CausePermissionDenied:
+	case s.system == Nomad && nomad.Refused(err):
 	// Until gossip tells it, an agent keeps calling servers that are gone.
-	case classify(err) == consultoken.CauseServerError && strings.Contains(err.Error(), "rpc error"):
+	case s.system.classify(err) == consultoken.CauseServerError && strings.Contains(err.Error(), "rpc error"):
 		return append(findings, s.system.explained(Error, consultoken.CauseNoLeader, fmt.Sprintf("the agent at %s reaches no server: %s", s.endpoint, s.quote(err))))
 	case err != nil:
 		return append(findings, s.failure("asking for the leader", err))

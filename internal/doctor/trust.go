@@ -12,6 +12,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -68,7 +69,7 @@ func readTrust(ctx context.Context, consul *consulSide, nomad *nomadSide, option
 	methods := slices.SortedFunc(maps.Values(byName), func(a, b *method) int { return cmp.Compare(a.name, b.name) })
 	for _, m := range methods {
 		if err := consul.readMethod(ctx, m, options.PlanJob != nil); err != nil {
-			if classify(err) == consultoken.CausePermissionDenied {
+			if Consul.denied(err) {
 				t.unseen = consul.lacks("what each login would get", "acl:read")
 				t.unseen.System = Job
 			}
@@ -85,19 +86,14 @@ func readTrust(ctx context.Context, consul *consulSide, nomad *nomadSide, option
 }
 
 func (c *consulSide) readMethod(ctx context.Context, m *method, withTargets bool) (err error) {
-	var own consultoken.Secret
-	m.stored, err = askConsul(ctx, c, own, func(client *api.Client, options *api.QueryOptions) (*api.ACLAuthMethod, *api.QueryMeta, error) {
-		return client.ACL().AuthMethodRead(m.name, options)
-	})
+	m.stored, err = c.client.AuthMethod(ctx, m.name)
 	if err != nil || m.stored == nil || m.stored.Type != "jwt" {
 		return err
 	}
 	if m.config, err = workloadauth.ConfigOf(m.stored); err != nil {
 		return err
 	}
-	rules, err := askConsul(ctx, c, own, func(client *api.Client, options *api.QueryOptions) ([]*api.ACLBindingRule, *api.QueryMeta, error) {
-		return client.ACL().BindingRuleList(m.name, options)
-	})
+	rules, err := c.client.BindingRules(ctx, m.name)
 	if err != nil {
 		return err
 	}
@@ -107,7 +103,7 @@ func (c *consulSide) readMethod(ctx context.Context, m *method, withTargets bool
 		if !withTargets || !slices.ContainsFunc(m.rules, func(r rule) bool { return r.BindType == bindType }) {
 			continue
 		}
-		targets, err := getConsul[[]struct{ Name string }](ctx, c, path, own)
+		targets, err := consul.Get[[]struct{ Name string }](ctx, c.client, path)
 		if err != nil {
 			return err
 		}
