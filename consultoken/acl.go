@@ -66,13 +66,7 @@ func (c *Client) readSelf(ctx context.Context, token Token, consistent bool) err
 // awaitReadable waits until a stale read finds a new token, since that is how
 // agents will resolve it.
 func (c *Client) awaitReadable(ctx context.Context, token Token) error {
-	return retry(ctx, func() error {
-		err := c.readSelf(ctx, token, false)
-		if known, ok := errors.AsType[*consulError](err); ok && known.cause == CauseTokenNotFound {
-			known.cause = CauseNotReplicated
-		}
-		return err
-	})
+	return retry(ctx, func() error { return notReplicated(c.readSelf(ctx, token, false)) })
 }
 
 // gone reports whether the token no longer exists. A stale read spares the
@@ -88,15 +82,39 @@ func (c *Client) gone(ctx context.Context, token Token) (bool, error) {
 	return false, err
 }
 
-// logout returns nil once Consul says that the token is gone.
+// logout returns nil once Consul says that the token is gone. A server that is
+// replaying its log calls live tokens unknown, but a consistent read waits for it.
 func (c *Client) logout(ctx context.Context, token Token) error {
 	err := c.do(ctx, token.Secret, func(ctx context.Context, client *api.Client) error {
 		options := &api.WriteOptions{Token: token.Secret.Reveal(), Namespace: token.Namespace, Partition: token.Partition}
 		_, err := client.ACL().Logout(options.WithContext(ctx))
 		return err
 	})
-	if Classify(err) == CauseTokenNotFound {
-		return nil
+	if Classify(err) != CauseTokenNotFound {
+		return err
+	}
+	switch readErr := c.readSelf(ctx, token, true); {
+	case readErr == nil:
+		return notReplicated(err)
+	case Classify(readErr) != CauseTokenNotFound:
+		return readErr
+	}
+	return nil
+}
+
+// awaitReplay returns once the servers have applied their whole log. Any answer
+// of theirs to a consistent read shows that.
+func (c *Client) awaitReplay(ctx context.Context) error {
+	if err := c.readSelf(ctx, Token{}, true); err != nil && temporary(err) {
+		return err
+	}
+	return nil
+}
+
+// notReplicated rereads a "not found" about a token that is known to exist.
+func notReplicated(err error) error {
+	if known, ok := errors.AsType[*consulError](err); ok && known.cause == CauseTokenNotFound {
+		known.cause = CauseNotReplicated
 	}
 	return err
 }

@@ -85,7 +85,7 @@ func TestALedgerOfFormat1OpensWhole(t *testing.T) {
 	must.NoError(t, manager.Drain(t.Context()))
 	must.Eq(t, consultoken.Place{Cluster: "default", Partition: "blue", Namespace: "team", Node: "consul1"}, <-swept.places)
 	requests := proxy.Requests(testutil.Match{})
-	must.Len(t, 1, requests)
+	must.Len(t, 2, requests)
 	must.Eq(t, []string{"/v1/acl/logout", "sample-secret-c"}, []string{requests[0].Path, requests[0].Token})
 	must.SliceEmpty(t, manager.Held(endedAlloc))
 }

@@ -58,8 +58,14 @@ func (k *Keeper) obtain(ctx context.Context, spec Spec, attempt func(context.Con
 	var token Token
 	err = attempt(ctx, func() (err error) {
 		token, err = k.exchange(ctx, client, spec)
-		if Classify(err) == CauseJWTExpired {
+		switch Classify(err) {
+		case CauseJWTExpired:
 			token, err = k.exchange(ctx, client, spec)
+		case CauseAuthMethodMissing, CauseNoBinding:
+			// A server that is replaying its log has yet to hear of the method or its rules.
+			if err = client.awaitReplay(ctx); err == nil {
+				token, err = k.exchange(ctx, client, spec)
+			}
 		}
 		if err != nil && ctx.Err() == nil {
 			k.log.Debug("login failed", "workload", spec.Key, "error", err)

@@ -274,7 +274,7 @@ func TestWhenTheSecondLoginIsRefusedForGoodTheFirstIsLoggedOut(t *testing.T) {
 	close(release)
 	must.EqError(t, <-result, `no Consul token for service "second" from auth method "nomad-workloads": Consul answered 403 "Permission denied"; `+
 		"likely cause: "+consultoken.CauseNoBinding.Explain().Why+"; to fix it, "+consultoken.CauseNoBinding.Explain().Fix)
-	must.Len(t, 2, r.proxy.Requests(logins))
+	must.Len(t, 2, r.proxy.Requests(loginOf("second")), must.Sprint("a refusal gets one more try, and no more"))
 	r.drain()
 	must.Len(t, 1, r.proxy.Requests(logouts))
 	w.mustBeGone()

@@ -39,8 +39,10 @@ func loginOf(name string) testutil.Match {
 
 // rig is a node whose hooks reach a real Consul through the fault proxy.
 type rig struct {
-	t      testing.TB
+	t testing.TB
+	// consul is the node's agent. It is also the server, unless that is one of its own.
 	consul *testutil.Consul
+	server *testutil.Consul
 	proxy  *testutil.Proxy
 	signer *testutil.MockSigner
 	host   *api.Node
@@ -51,11 +53,16 @@ type rig struct {
 
 type rigOptions struct {
 	maxTokenTTL, budget, checkEvery time.Duration
+	// clientAgent puts a client agent before the server. It caches no token.
+	clientAgent bool
 }
 
 func newRig(t testing.TB, options rigOptions) *rig {
 	t.Helper()
 	r := &rig{t: t, consul: testutil.StartConsul(t, testutil.ConsulOptions{}), signer: testutil.NewMockSigner(t), host: testutil.Node(), logs: &testutil.Buffer{}}
+	if r.server = r.consul; options.clientAgent {
+		r.consul = testutil.StartConsul(t, testutil.ConsulOptions{NodeName: "agent1", Join: r.server, Config: `acl { token_ttl = "1ms", down_policy = "deny" }`})
+	}
 	r.proxy = testutil.StartProxy(t, r.consul.Address)
 	r.consul.Trust(t, testutil.Trust{PublicKey: r.signer.PublicKey(), MaxTokenTTL: options.maxTokenTTL})
 	r.config = hooks.Config{
