@@ -53,7 +53,7 @@ func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, pl
 	listed, err := r.inCatalog(ctx)
 	for _, ghost := range []string{id, id + "-sidecar-proxy"} {
 		if slices.Contains(listed, ghost) {
-			err = errors.Join(err, r.removeFromCatalog(ctx, ghost))
+			err = errors.Join(err, client.DeregisterFromCatalog(ctx, r.place, ghost))
 		}
 	}
 	return err
@@ -63,25 +63,36 @@ func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, pl
 // left, so that it holds up neither the other instances nor the tokens.
 func (in instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place) error {
 	r := &registry{client: client, place: place, prefix: instancePrefix(allocID)}
-	var failures []error
-	for _, step := range []struct {
-		list   func(context.Context) ([]string, error)
-		remove func(context.Context, string) error
-	}{
-		{r.onAgent, r.removeFromAgent},
-		{r.inCatalog, r.removeFromCatalog},
-	} {
-		ids, err := step.list(ctx)
-		if err := in.unlessRefused(allocID, err); err != nil {
-			return err
-		}
-		var removals errgroup.Group
-		for _, id := range ids {
-			removals.Go(func() error { return in.unlessRefused(allocID, step.remove(ctx, id)) })
-		}
-		failures = append(failures, removals.Wait())
+	onAgent, err := r.onAgent(ctx)
+	if err := in.unlessRefused(allocID, err); err != nil {
+		return err
 	}
-	return errors.Join(failures...)
+	agentErr := forEach(onAgent, func(id string) error {
+		return in.unlessRefused(allocID, client.DeregisterFromAgent(ctx, r.place, id))
+	})
+	inCatalog, err := r.inCatalog(ctx)
+	if err := in.unlessRefused(allocID, err); err != nil {
+		return err
+	}
+	return errors.Join(agentErr, forEach(inCatalog, func(id string) error {
+		// An agent that cannot resolve the token lists nothing and denies everything, until it
+		// can again. It would put the instance back, so only its word that it has none counts.
+		if !slices.Contains(onAgent, id) {
+			err := client.DeregisterFromAgent(ctx, r.place, id)
+			if err != nil && consultoken.Classify(err) != consultoken.CauseUnknownService {
+				return err
+			}
+		}
+		return in.unlessRefused(allocID, client.DeregisterFromCatalog(ctx, r.place, id))
+	}))
+}
+
+func forEach(ids []string, do func(id string) error) error {
+	var group errgroup.Group
+	for _, id := range ids {
+		group.Go(func() error { return do(id) })
+	}
+	return group.Wait()
 }
 
 func (in instances) unlessRefused(allocID string, err error) error {
@@ -89,7 +100,7 @@ func (in instances) unlessRefused(allocID string, err error) error {
 	if err == nil || cause == consultoken.CauseUnknownService {
 		return nil
 	}
-	if cause != consultoken.CausePermissionDenied && cause != consultoken.CauseTokenNotFound && !errors.Is(err, errCatalogHidden) {
+	if cause != consultoken.CausePermissionDenied && !errors.Is(err, errCatalogHidden) {
 		return err
 	}
 	in.log.Warn("Consul refused the agent's token, which needs service:write and node:write; an instance may be left for `consulhook reap`",

@@ -95,17 +95,3 @@ func (r *registry) findNode(ctx context.Context) error {
 	r.place.Node = self.Config.NodeName
 	return nil
 }
-
-func (r *registry) removeFromAgent(ctx context.Context, id string) error {
-	err := r.client.Do(ctx, func(ctx context.Context, client *consulapi.Client) error {
-		return client.Agent().ServiceDeregisterOpts(id, r.query(ctx))
-	})
-	if err != nil {
-		return fmt.Errorf("removing %q from the agent: %w", id, err)
-	}
-	return nil
-}
-
-func (r *registry) removeFromCatalog(ctx context.Context, id string) error {
-	return r.client.DeregisterFromCatalog(ctx, r.place, id)
-}

@@ -53,7 +53,7 @@ type rig struct {
 
 type rigOptions struct {
 	maxTokenTTL, budget, checkEvery time.Duration
-	// clientAgent puts a client agent before the server. It caches no token.
+	// clientAgent puts a client agent before the server. It remembers a token, or that it found none, for 5 s.
 	clientAgent bool
 }
 
@@ -61,7 +61,7 @@ func newRig(t testing.TB, options rigOptions) *rig {
 	t.Helper()
 	r := &rig{t: t, consul: testutil.StartConsul(t, testutil.ConsulOptions{}), signer: testutil.NewMockSigner(t), host: testutil.Node(), logs: &testutil.Buffer{}}
 	if r.server = r.consul; options.clientAgent {
-		r.consul = testutil.StartConsul(t, testutil.ConsulOptions{NodeName: "agent1", Join: r.server, Config: `acl { token_ttl = "1ms", down_policy = "deny" }`})
+		r.consul = testutil.StartConsul(t, testutil.ConsulOptions{NodeName: "agent1", Join: r.server, Config: `acl { token_ttl = "5s" }`})
 	}
 	r.proxy = testutil.StartProxy(t, r.consul.Address)
 	r.consul.Trust(t, testutil.Trust{PublicKey: r.signer.PublicKey(), MaxTokenTTL: options.maxTokenTTL})

@@ -8,6 +8,20 @@ import (
 	"github.com/hashicorp/consul/api"
 )
 
+// DeregisterFromAgent removes one service instance and its checks from the
+// agent, which needs service:write. If the agent does not hold it, the error's
+// cause is [CauseUnknownService].
+func (c *Client) DeregisterFromAgent(ctx context.Context, place Place, serviceID string) error {
+	err := c.Do(ctx, func(ctx context.Context, client *api.Client) error {
+		options := &api.QueryOptions{Namespace: place.Namespace, Partition: place.Partition}
+		return client.Agent().ServiceDeregisterOpts(serviceID, options.WithContext(ctx))
+	})
+	if err != nil {
+		return fmt.Errorf("removing %q from the agent: %w", serviceID, err)
+	}
+	return nil
+}
+
 // DeregisterFromCatalog removes one service instance and its checks from a node
 // in the catalog, which needs node:write. It refuses an empty service ID, with
 // which Consul would delete the whole node.
