@@ -1,0 +1,131 @@
+package jobtemplate
+
+import (
+	"regexp"
+	"strings"
+)
+
+// Read is a call that reads Consul.
+type Read struct {
+	// Call is the call as a message shows it, such as `key "app/colour"`.
+	Call string
+	// Needs are the permissions that it takes. It is empty if Unknown is set.
+	Needs []Need
+	// Unknown says why the permissions cannot be told from the template.
+	Unknown string
+	// Datacenter is set if the call names one.
+	Datacenter string
+	// Blocks says that a denied read keeps the task from starting. If it is not
+	// set, a denied read renders as an empty list.
+	Blocks bool
+	// Conditional says that the call runs only in some cases: inside an if, say.
+	Conditional bool
+}
+
+// Need is an access, such as "read", to one name of a resource, or to the names under a prefix.
+type Need struct {
+	Resource, Name, Access string
+	Prefix                 bool
+}
+
+// function is a template function that needs a Consul token.
+type function struct {
+	blocks bool
+	// needs takes the first argument, less its options.
+	needs func(name string) []Need
+	// takesName is set if the first argument names what is read. With an empty
+	// name, such a function returns without asking Consul.
+	takesName bool
+}
+
+var everyNode = Need{"node", "", "read", true}
+
+func oneKey(name string) []Need { return []Need{{"key", strings.TrimPrefix(name, "/"), "read", false}} }
+
+func keysUnder(name string) []Need {
+	return []Need{{"key", strings.TrimPrefix(name, "/"), "read", true}}
+}
+
+// oneService takes [tag.]name[~near][|filter]. Consul hides the instances on nodes that the token may not read.
+func oneService(name string) []Need {
+	name = before(name, "~|")
+	return []Need{{"service", name[strings.LastIndex(name, ".")+1:], "read", false}, everyNode}
+}
+
+func oneNode(name string) []Need {
+	if name == "" {
+		// The template first asks the agent for its node's name.
+		return []Need{{"agent", "", "read", true}, everyNode}
+	}
+	return []Need{{"node", name, "read", false}}
+}
+
+// functions leaves out datacenters and caRoots, which Consul answers without a token.
+var functions = map[string]function{
+	"key":          {blocks: true, takesName: true, needs: oneKey},
+	"keyExists":    {blocks: true, takesName: true, needs: oneKey},
+	"keyOrDefault": {blocks: true, takesName: true, needs: oneKey},
+	"ls":           {takesName: true, needs: keysUnder},
+	"tree":         {takesName: true, needs: keysUnder},
+	"safeLs":       {blocks: true, takesName: true, needs: keysUnder},
+	"safeTree":     {blocks: true, takesName: true, needs: keysUnder},
+	"service":      {takesName: true, needs: oneService},
+	"connect":      {takesName: true, needs: oneService},
+	"caLeaf":       {blocks: true, takesName: true, needs: func(name string) []Need { return []Need{{"service", name, "write", false}} }},
+	"services":     {needs: func(string) []Need { return []Need{{"service", "", "read", true}} }},
+	"nodes":        {needs: func(string) []Need { return []Need{everyNode} }},
+	"node":         {needs: oneNode},
+
+	"peerings":         {blocks: true},
+	"partitions":       {blocks: true},
+	"exportedServices": {blocks: true},
+	"importedServices": {blocks: true},
+}
+
+// read describes a call whose first argument is known. The argument has the
+// form name[?query][@datacenter], and for a service it may go on with ~near and |filter.
+func (f function) read(call, argument string) Read {
+	r := Read{Call: call, Blocks: f.blocks}
+	name, datacenter, _ := strings.Cut(argument, "@")
+	name, _, hasQuery := strings.Cut(name, "?")
+	r.Datacenter = before(datacenter, "~|")
+	switch {
+	case f.needs == nil:
+		r.Unknown = "it needs a permission that is not about keys, nodes or services"
+	case hasQuery:
+		r.Unknown = "it reads another namespace, partition or peer"
+	default:
+		r.Needs = f.needs(name)
+		r.Blocks = r.Blocks || r.Needs[0].Resource == "agent"
+	}
+	return r
+}
+
+func before(text, separators string) string {
+	if end := strings.IndexAny(text, separators); end >= 0 {
+		return text[:end]
+	}
+	return text
+}
+
+// dependency matches how Nomad's task events name a read of Consul, as in kv.block(app/colour).
+var dependency = regexp.MustCompile(`[:,] ((?:kv|health|catalog|connect)\.[a-z]+)(?:\(([^)]*)\))?`)
+
+var functionOfDependency = map[string]string{
+	"kv.block": "key", "kv.get": "keyOrDefault", "kv.list": "safeLs",
+	"health.service": "service", "health.connect": "connect", "connect.caleaf": "caLeaf",
+	"catalog.services": "services", "catalog.nodes": "nodes", "catalog.node": "node",
+}
+
+// Awaited returns the reads of Consul that a task's event says its templates
+// wait for, or failed on. Unlike a template, an event shows computed names too.
+func Awaited(event string) (reads []Read) {
+	for _, match := range dependency.FindAllStringSubmatch(event, -1) {
+		if name, known := functionOfDependency[match[1]]; known {
+			read := functions[name].read(match[0][len(", "):], match[2])
+			read.Blocks = true
+			reads = append(reads, read)
+		}
+	}
+	return reads
+}
