@@ -6,13 +6,17 @@ import (
 	"strings"
 )
 
-// NewerConsul rewrites the errors of Consul 1.8 to those that the changelog and
-// source of 1.15 and later give.
+// NewerConsul rewrites the errors of Consul 1.8 to those of 1.15 and later, as
+// their source, their changelog and their users' logs give them.
 func NewerConsul() Fault {
 	return func(w http.ResponseWriter, r *http.Request, next http.Handler) {
 		if r.Method == http.MethodDelete && strings.HasPrefix(r.URL.Path, "/v1/acl/token/") && tokenUnknown(r, next) {
 			// It answers the same whether the token or the caller's own is gone.
 			Answer(http.StatusNotFound, "Cannot find token to delete")(w, r, next)
+			return
+		}
+		if r.URL.Path == "/v1/acl/logout" && r.Header.Get("X-Consul-Token") == "" {
+			Answer(http.StatusUnauthorized, "Supplied token does not exist")(w, r, next)
 			return
 		}
 		Rewrite(func(r *http.Request, reply *Reply) {
@@ -26,6 +30,19 @@ func NewerConsul() Fault {
 	}
 }
 
+// NewerBeforeBootstrap makes a Consul 1.8 whose ACLs are not bootstrapped say so,
+// as 1.15 and later do when they look up a token to authorize a request. Reading
+// a token and logging in involve no such look-up.
+func NewerBeforeBootstrap() Fault {
+	return Rewrite(func(r *http.Request, reply *Reply) {
+		token := r.Header.Get("X-Consul-Token")
+		lookedUp := token != "" && token != "anonymous" && r.URL.Path != "/v1/acl/token/self" && r.URL.Path != "/v1/acl/login"
+		if lookedUp && strings.Contains(reply.Body, "ACL not found") {
+			reply.Body = "ACL system must be bootstrapped before making any requests that require authorization: ACL not found"
+		}
+	})
+}
+
 var newerAnswers = []struct {
 	path, was string
 	status    int
@@ -33,9 +50,8 @@ var newerAnswers = []struct {
 }{
 	{"/v1/acl/login", "ACL not found", 403, `rpc error making call: ACL not found: auth method "unknown" not found`},
 	{"/v1/acl/login", "bind name for bind target is invalid", 500, "rpc error making call: invalid bind name"},
-	{"/v1/acl/logout", "ACL not found", 401, "Supplied token does not exist"},
 	{"/v1/acl/logout", "Permission denied", 403, "Permission denied: token wasn't created via login"},
-	{"/v1/acl/token/self", "ACL not found", 404, "Supplied token does not exist"},
+	{"/v1/acl/token/self", "ACL not found", 403, "token does not exist: ACL not found"},
 	{"/v1/acl/token/", "ACL not found", 404, "Requested token does not exist: ACL not found"},
 	{"/v1/acl/policy/name/", "ACL not found", 404, "Requested policy does not exist: ACL not found"},
 	{"/v1/agent/service/deregister/", "Unknown service", 404, `Unknown service ID "unknown". Ensure that the service ID is passed, not the service name.`},
