@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/doctor"
-	"github.com/consulhook/consulhook/internal/plan"
+	"github.com/consulhook/consulhook/internal/jobplan"
 )
 
 type doctorFlags struct {
@@ -88,7 +88,7 @@ func (f *doctorFlags) complete(args []string) error {
 	case f.Timeout <= 0:
 		return usageError("--timeout must be above zero")
 	case len(args) == 1:
-		f.PlanJob = func(ctx context.Context) (plan.Result, error) { return f.plan(ctx, args[0]) }
+		f.PlanJob = func(ctx context.Context) (jobplan.Result, error) { return f.plan(ctx, args[0]) }
 	case len(f.variables.Values)+len(f.variables.Files) > 0 || f.nodeFile != "":
 		return usageError("-var, -var-file and --node-file need a job file")
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/jobfile"
-	"github.com/consulhook/consulhook/internal/plan"
+	"github.com/consulhook/consulhook/internal/jobplan"
 )
 
 // jobFlags are the flags of every command that takes a job file.
@@ -36,18 +36,18 @@ func (f *jobFlags) checkVariables() error {
 }
 
 // plan reads a job file and plans every group of it.
-func (f *jobFlags) plan(ctx context.Context, path string) (plan.Result, error) {
+func (f *jobFlags) plan(ctx context.Context, path string) (jobplan.Result, error) {
 	if err := f.checkVariables(); err != nil {
-		return plan.Result{}, err
+		return jobplan.Result{}, err
 	}
 	job, err := jobfile.ReadJob(ctx, path, f.variables)
 	if err != nil {
-		return plan.Result{}, err
+		return jobplan.Result{}, err
 	}
 	var node *api.Node
 	if f.nodeFile != "" {
 		if node, err = jobfile.ReadNode(f.nodeFile); err != nil {
-			return plan.Result{}, err
+			return jobplan.Result{}, err
 		}
 	}
 	// As with `nomad job run`, these fill in what the job leaves open.
@@ -57,9 +57,9 @@ func (f *jobFlags) plan(ctx context.Context, path string) (plan.Result, error) {
 	if region := os.Getenv("NOMAD_REGION"); job.Region == nil && region != "" {
 		job.Region = &region
 	}
-	result, err := plan.ForJob(job, node)
+	result, err := jobplan.ForJob(job, node)
 	if err != nil {
-		return plan.Result{}, fmt.Errorf("%s: %w", path, err)
+		return jobplan.Result{}, fmt.Errorf("%s: %w", path, err)
 	}
 	return result, nil
 }

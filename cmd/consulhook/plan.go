@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -9,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/jobfile"
+	"github.com/consulhook/consulhook/internal/jobplan"
 	"github.com/consulhook/consulhook/internal/plan"
-	"github.com/consulhook/consulhook/widmgr"
 )
 
 type planFlags struct {
@@ -43,45 +44,23 @@ depends on one gets a warning.`,
 	return cmd
 }
 
+// plannedLogin is how every command prints a login.
+type plannedLogin = plan.Login
+
 var noLoginsRow = [][]string{{"No service or task wants a Consul token."}}
-
-type planDocument struct {
-	Logins   []plannedLogin               `json:"logins"`
-	Warnings []string                     `json:"warnings"`
-	Env      map[string]map[string]string `json:"env,omitzero"`
-}
-
-type plannedLogin struct {
-	// Group is set only for a job that has several.
-	Group    string      `json:"group,omitempty"`
-	Kind     widmgr.Kind `json:"kind"`
-	Task     string      `json:"task"`
-	Identity string      `json:"identity"`
-	Workload string      `json:"workload"`
-	Name     string      `json:"name"`
-}
 
 func (f *planFlags) run(cmd *cobra.Command, args []string) error {
 	result, err := f.load(cmd, args)
 	if err != nil {
 		return err
 	}
-	document := planDocument{Logins: []plannedLogin{}, Warnings: append([]string{}, result.Warnings...)}
-	rows := [][]string{{"GROUP", "TASK", "KIND", "NAME", "AS WRITTEN"}}
-	for _, group := range result.Groups {
-		for _, login := range group.Logins {
-			planned := plannedLogin{Kind: login.Kind, Task: login.Task, Identity: login.Identity, Workload: login.Workload, Name: login.Name}
-			if len(result.Groups) > 1 {
-				planned.Group = group.Alloc.TaskGroup
-			}
-			document.Logins = append(document.Logins, planned)
-			rows = append(rows, []string{group.Alloc.TaskGroup, login.Task, string(login.Kind), login.Name, login.Workload})
-		}
+	document, err := plan.NewReport(result, f.env)
+	if err != nil {
+		return err
 	}
-	if f.env {
-		if document.Env, err = result.Environments(); err != nil {
-			return err
-		}
+	rows := [][]string{{"GROUP", "TASK", "KIND", "NAME", "AS WRITTEN"}}
+	for _, login := range document.Logins {
+		rows = append(rows, []string{cmp.Or(login.Group, result.Groups[0].Alloc.TaskGroup), login.Task, string(login.Kind), login.Name, login.Workload})
 	}
 	if f.asJSON {
 		return jsonEncoder(cmd).Encode(document)
@@ -93,30 +72,30 @@ func (f *planFlags) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	printEnvironments(cmd.OutOrStdout(), document.Env)
-	printWarnings(cmd, result.Warnings)
+	printWarnings(cmd, document.Warnings)
 	return nil
 }
 
-func (f *planFlags) load(cmd *cobra.Command, args []string) (plan.Result, error) {
+func (f *planFlags) load(cmd *cobra.Command, args []string) (jobplan.Result, error) {
 	switch {
 	case len(args) == 1 && f.allocFile == "":
 		ctx, stop := interruptible(cmd)
 		defer stop()
 		return f.plan(ctx, args[0])
 	case len(args) == 1 || f.allocFile == "" || f.nodeFile == "":
-		return plan.Result{}, usageError("give either a job file, or both --alloc-file and --node-file")
+		return jobplan.Result{}, usageError("give either a job file, or both --alloc-file and --node-file")
 	}
 	alloc, err := jobfile.ReadAllocation(f.allocFile)
 	if err != nil {
-		return plan.Result{}, err
+		return jobplan.Result{}, err
 	}
 	node, err := jobfile.ReadNode(f.nodeFile)
 	if err != nil {
-		return plan.Result{}, err
+		return jobplan.Result{}, err
 	}
-	result, err := plan.ForAllocation(alloc, node)
+	result, err := jobplan.ForAllocation(alloc, node)
 	if err != nil {
-		return plan.Result{}, fmt.Errorf("%s: %w", f.allocFile, err)
+		return jobplan.Result{}, fmt.Errorf("%s: %w", f.allocFile, err)
 	}
 	return result, nil
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/plan"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -22,7 +23,7 @@ const casesDir = "../../testdata/cases"
 // recordedWant is a case's want.json.
 type recordedWant struct {
 	Refused  string
-	Logins   []plannedLogin
+	Logins   []plan.Login
 	MustWarn bool `json:"must_warn"`
 	Env      map[string]map[string]string
 }
@@ -35,7 +36,7 @@ func readJSON[T recordedWant | api.Allocation](t *testing.T, path string) (decod
 	return decoded
 }
 
-func planJSON(t *testing.T, env []string, args ...string) (document planDocument) {
+func planJSON(t *testing.T, env []string, args ...string) (document plan.Report) {
 	t.Helper()
 	p := finish(t, 0, env, append([]string{"plan", "--json"}, args...)...)
 	must.NoError(t, json.Unmarshal([]byte(p.stdout.String()), &document))
@@ -86,11 +87,11 @@ func TestPlanOfRecordedJobs(t *testing.T) {
 			return
 		}
 		got, group := planJSON(t, nil, args...), readJSON[api.Allocation](t, dir+"/alloc.json").TaskGroup
-		logins := slices.DeleteFunc(got.Logins, func(l plannedLogin) bool { return l.Group != "" && l.Group != group })
+		logins := slices.DeleteFunc(got.Logins, func(l plan.Login) bool { return l.Group != "" && l.Group != group })
 		for i := range logins {
 			logins[i].Group = ""
 			if sample := fmt.Sprintf("is a sample: its name %q", logins[i].Workload); strings.Contains(strings.Join(got.Warnings, "\n"), sample) {
-				logins[i].Name = want.Logins[slices.IndexFunc(want.Logins, func(l plannedLogin) bool { return l.Identity == logins[i].Identity })].Name
+				logins[i].Name = want.Logins[slices.IndexFunc(want.Logins, func(l plan.Login) bool { return l.Identity == logins[i].Identity })].Name
 			}
 		}
 		must.SliceContainsAll(t, want.Logins, logins)

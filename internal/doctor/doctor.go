@@ -13,7 +13,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/consulhook/consulhook/internal/plan"
+	"github.com/consulhook/consulhook/internal/jobplan"
 )
 
 // DefaultTimeout is the usual limit for a whole run.
@@ -30,7 +30,7 @@ type Options struct {
 	// tell an accessor ID from an unknown secret.
 	ConsulLookupFile, NomadLookupFile string
 	// PlanJob is nil if there is no job to check.
-	PlanJob func(context.Context) (plan.Result, error)
+	PlanJob func(context.Context) (jobplan.Result, error)
 }
 
 // Run returns the findings: Consul's, Nomad's, then the job's.
@@ -38,7 +38,7 @@ func Run(ctx context.Context, options Options) []Finding {
 	ctx, cancel := context.WithTimeout(ctx, options.Timeout)
 	defer cancel()
 
-	planned := sync.OnceValues(func() (plan.Result, error) { return options.PlanJob(ctx) })
+	planned := sync.OnceValues(func() (jobplan.Result, error) { return options.PlanJob(ctx) })
 	hidden := secretsInEnvironment()
 	consul, nomad := newConsulSide(hidden, options.ConsulLookupFile), newNomadSide(hidden, options.NomadLookupFile)
 	defer consul.close()

@@ -13,18 +13,18 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/plan"
+	"github.com/consulhook/consulhook/internal/jobplan"
 	"github.com/consulhook/consulhook/internal/program"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-func (t trust) checkJob(result plan.Result, err error) []Finding {
+func (t trust) checkJob(result jobplan.Result, err error) []Finding {
 	if err != nil {
 		return unplanned(err)
 	}
 	var findings []Finding
-	for _, warning := range result.Warnings {
+	for _, warning := range result.Warnings() {
 		findings = append(findings, Job.found(Warning, PlanWarning, warning, "change the job as the message says; `consulhook plan JOBFILE` shows the names that result"))
 	}
 	logins := 0

@@ -16,7 +16,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/devconsul"
-	"github.com/consulhook/consulhook/internal/plan"
+	"github.com/consulhook/consulhook/internal/jobplan"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -65,7 +65,7 @@ type stage struct {
 
 // Run tests every group. An error means that the test could not be made; what
 // the job did wrong is in the report. No process or file outlives the call.
-func Run(ctx context.Context, job plan.Result, log hclog.Logger) (_ Report, err error) {
+func Run(ctx context.Context, job jobplan.Result, log hclog.Logger) (_ Report, err error) {
 	// The hook looks for the agent under the name that the node gives it.
 	consul, err := devconsul.Start(ctx, devconsul.Options{NodeName: job.Node.Attributes["unique.consul.name"]})
 	if err != nil {
@@ -78,7 +78,7 @@ func Run(ctx context.Context, job plan.Result, log hclog.Logger) (_ Report, err 
 	}
 	defer s.node.Close()
 
-	report := Report{Workloads: []Workload{}, Warnings: append([]string{}, job.Warnings...)}
+	report := Report{Workloads: []Workload{}, Warnings: job.Warnings()}
 	for _, group := range job.Groups {
 		workloads, err := s.runGroup(ctx, group, job)
 		if err != nil {
@@ -94,7 +94,7 @@ func Run(ctx context.Context, job plan.Result, log hclog.Logger) (_ Report, err 
 	return report, nil
 }
 
-func (s *stage) prepare(ctx context.Context, job plan.Result, log hclog.Logger) error {
+func (s *stage) prepare(ctx context.Context, job jobplan.Result, log hclog.Logger) error {
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	if err != nil {
 		return err
@@ -129,7 +129,7 @@ func (s *stage) prepare(ctx context.Context, job plan.Result, log hclog.Logger) 
 	return err
 }
 
-func (s *stage) runGroup(ctx context.Context, group plan.Group, job plan.Result) ([]Workload, error) {
+func (s *stage) runGroup(ctx context.Context, group jobplan.Group, job jobplan.Result) ([]Workload, error) {
 	if err := s.signer.Admit(group.Alloc); err != nil {
 		return nil, err
 	}
@@ -157,7 +157,7 @@ func (s *stage) runGroup(ctx context.Context, group plan.Group, job plan.Result)
 	return workloads, nil
 }
 
-func workloadsOf(group plan.Group, tokens []consultoken.Token, loginErr error) []Workload {
+func workloadsOf(group jobplan.Group, tokens []consultoken.Token, loginErr error) []Workload {
 	byKey := map[consultoken.Key]consultoken.Token{}
 	for _, token := range tokens {
 		byKey[token.Spec.Key] = token

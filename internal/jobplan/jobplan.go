@@ -1,0 +1,152 @@
+// Package jobplan says which logins the hook would make for a job or an
+// allocation, and what in the job is likely to go wrong.
+package jobplan
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/submit"
+	"github.com/consulhook/consulhook/taskenv"
+)
+
+// Result is the plan of each group on one node.
+type Result struct {
+	Node   *api.Node
+	Groups []Group
+
+	// written holds the identities of a job file's own. It is nil for an allocation.
+	written map[*api.WorkloadIdentity]bool
+	sampler sampler
+}
+
+// Group is one allocation and what it wants.
+type Group struct {
+	Alloc  *api.Allocation
+	Logins []hooks.Login
+	// Warnings are about its names. They name the group if the job has several.
+	Warnings []string
+}
+
+// Spec returns the group as the job has it.
+func (g Group) Spec() *api.TaskGroup {
+	group, _ := taskenv.Group(g.Alloc) // Planning has found it.
+	return group
+}
+
+// Warnings returns those of all groups, about their names and their templates.
+func (r Result) Warnings() []string {
+	warnings := []string{}
+	for _, g := range r.Groups {
+		warnings = append(warnings, g.Warnings...)
+		for _, warning := range g.templateWarnings(r.Node.Attributes["nomad.version"]) {
+			warnings = append(warnings, r.prefix(g.Alloc.TaskGroup)+warning)
+		}
+	}
+	return warnings
+}
+
+// Region returns the region that a job file names, or "" if it names none.
+func (r Result) Region() string {
+	if !r.sampler.ownRegion {
+		return ""
+	}
+	return *r.sampler.job.Region
+}
+
+// NodeIsSample reports whether [ForJob] made the node up.
+func (r Result) NodeIsSample() bool { return r.sampler.job != nil && r.sampler.node == nil }
+
+func (r Result) prefix(group string) string {
+	if job := r.sampler.job; job == nil || len(job.TaskGroups) == 1 {
+		return ""
+	}
+	return fmt.Sprintf("group %q: ", group)
+}
+
+// ForAllocation plans a real allocation on its node.
+func ForAllocation(alloc *api.Allocation, node *api.Node) (Result, error) {
+	wanted, err := hooks.Wanted(alloc, node)
+	if err != nil {
+		return Result{}, err
+	}
+	if alloc.NodeID != "" && alloc.NodeID != node.ID {
+		wanted.Warnings = append(wanted.Warnings, fmt.Sprintf("the allocation is placed on node %s, not on %s", alloc.NodeID, node.ID))
+	}
+	return Result{Node: node, Groups: []Group{{alloc, wanted.Logins, wanted.Warnings}}}, nil
+}
+
+// ForJob plans every group of a job that is not yet submitted, and changes the
+// job as a server would. What only placement gives is a sample, and so is the
+// node if it is nil.
+func ForJob(job *api.Job, node *api.Node) (Result, error) {
+	result := Result{sampler: newSampler(job, node), written: writtenIdentities(job)}
+	if err := submit.Register(job); err != nil {
+		return Result{}, err
+	}
+	shown, other := result.sampler.placement(0), result.sampler.placement(1)
+	result.Node = shown.node
+	var refusals []error
+	for _, group := range job.TaskGroups {
+		planned, err := result.place(group, shown, other)
+		result.Groups, refusals = append(result.Groups, planned), append(refusals, err)
+	}
+	if err := errors.Join(refusals...); err != nil {
+		return Result{}, err
+	}
+	return result, nil
+}
+
+// On plans a group of a result of [ForJob] again, on a real node.
+func (r Result) On(g Group, node *api.Node) (Group, error) {
+	r.sampler.node = node
+	return r.place(g.Spec(), r.sampler.placement(0), r.sampler.placement(1))
+}
+
+// place plans a group twice. A name depends on a sample exactly if another sample changes it.
+func (r Result) place(group *api.TaskGroup, shown, other placement) (Group, error) {
+	planned, prefix := Group{Alloc: shown.alloc(group)}, r.prefix(*group.Name)
+	wanted, err := hooks.Wanted(planned.Alloc, shown.node)
+	if err == nil {
+		err = checkWrittenNames(group)
+	}
+	if err != nil {
+		return Group{}, fmt.Errorf("%s%w", prefix, err)
+	}
+	planned.Logins = wanted.Logins
+	otherWanted, err := hooks.Wanted(other.alloc(group), other.node)
+	if err != nil {
+		wanted.Warnings = append(wanted.Warnings, "another placement may be refused: "+err.Error())
+	}
+	for _, warning := range slices.Concat(wanted.Warnings, r.sampler.warnings(wanted.Logins, otherWanted.Logins)) {
+		planned.Warnings = append(planned.Warnings, prefix+warning)
+	}
+	return planned, nil
+}
+
+var dnsLabel = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?$`)
+
+// checkWrittenNames refuses what Nomad's server refuses at submission, whatever
+// the service's provider. The server counts each variable as seven letters.
+func checkWrittenNames(group *api.TaskGroup) error {
+	var refusals []error
+	for _, task := range append([]*api.Task{{Services: group.Services}}, group.Tasks...) {
+		for _, service := range task.Services {
+			name := service.Name
+			for _, variable := range taskenv.References(name) {
+				name = strings.Replace(name, "${"+variable+"}", "ENV-VAR", 1)
+			}
+			if !dnsLabel.MatchString(name) {
+				refusals = append(refusals, &hooks.NameError{Service: service.Name, Task: task.Name,
+					Reason: `has a name that Nomad's server refuses: use a DNS label (RFC 1123) of up to 63 letters, digits and "-", with a letter or digit at each end`})
+			}
+		}
+	}
+	return errors.Join(refusals...)
+}

@@ -1,0 +1,102 @@
+package jobplan
+
+import (
+	"cmp"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/taskenv"
+)
+
+// DependsOnNode reports whether a name of the group uses a value of its node.
+func (g Group) DependsOnNode() bool {
+	return slices.ContainsFunc(g.Logins, func(login hooks.Login) bool { return slices.ContainsFunc(login.Variables, isNodeVariable) })
+}
+
+// Candidates returns the nodes on which Nomad could place the group, by their
+// datacenter, pool and drivers and by the job's constraints. It ignores free
+// resources, and takes a version constraint as met.
+func (g Group) Candidates(nodes []*api.Node) []*api.Node {
+	fitting := slices.DeleteFunc(slices.Clone(nodes), func(node *api.Node) bool { return !g.fits(node) })
+	// Nomad keeps services off the nodes that have no Consul. If none has, they may get it yet.
+	withConsul := slices.DeleteFunc(slices.Clone(fitting), func(node *api.Node) bool { return node.Attributes["consul.version"] == "" })
+	if len(withConsul) > 0 {
+		return withConsul
+	}
+	return fitting
+}
+
+func (g Group) fits(node *api.Node) bool {
+	job, group := g.Alloc.Job, g.Spec()
+	inDatacenter := len(job.Datacenters) == 0 || slices.ContainsFunc(job.Datacenters, func(pattern string) bool {
+		matches, _ := path.Match(pattern, node.Datacenter)
+		return matches || pattern == node.Datacenter
+	})
+	pool := cmp.Or(*cmp.Or(job.NodePool, new("")), api.NodePoolDefault)
+	if !inDatacenter || pool != api.NodePoolAll && pool != cmp.Or(node.NodePool, api.NodePoolDefault) {
+		return false
+	}
+	constraints := slices.Concat(job.Constraints, group.Constraints)
+	for _, task := range group.Tasks {
+		if driver := node.Drivers[task.Driver]; task.Driver != "" && (driver == nil || !driver.Detected) {
+			return false
+		}
+		constraints = append(constraints, task.Constraints...)
+	}
+	env, err := taskenv.New(g.Alloc, node)
+	return err != nil || !slices.ContainsFunc(present(constraints), func(c *api.Constraint) bool { return !meets(env, c) })
+}
+
+func meets(env taskenv.Env, c *api.Constraint) bool {
+	resolve := func(target string) (value string, set bool) {
+		value, err := env.Expand(target)
+		return value, err == nil && len(taskenv.References(value)) == 0
+	}
+	left, leftSet := resolve(c.LTarget)
+	right, rightSet := resolve(c.RTarget)
+	set := leftSet && rightSet
+	lacks := func(member string) bool { return !slices.Contains(members(left), member) }
+	switch c.Operand {
+	case "", "=", "==", "is":
+		return set && left == right
+	case "!=", "not":
+		return !set || left != right
+	case api.ConstraintAttributeIsSet:
+		return leftSet
+	case api.ConstraintAttributeIsNotSet:
+		return !leftSet
+	case "<", "<=", ">", ">=":
+		return set && strings.Contains(c.Operand, []string{"<", "=", ">"}[order(left, right)+1])
+	case api.ConstraintRegex:
+		matches, _ := regexp.MatchString(right, left)
+		return set && matches
+	case api.ConstraintSetContains, api.ConstraintSetContainsAll:
+		return set && !slices.ContainsFunc(members(right), lacks)
+	case api.ConstraintSetContainsAny:
+		return set && len(slices.DeleteFunc(members(right), lacks)) > 0
+	}
+	return true
+}
+
+func members(list string) (all []string) {
+	for member := range strings.SplitSeq(list, ",") {
+		all = append(all, strings.TrimSpace(member))
+	}
+	return all
+}
+
+// order compares two numbers as numbers, and anything else as text.
+func order(left, right string) int {
+	l, leftErr := strconv.ParseFloat(left, 64)
+	r, rightErr := strconv.ParseFloat(right, 64)
+	if leftErr == nil && rightErr == nil {
+		return cmp.Compare(l, r)
+	}
+	return cmp.Compare(left, right)
+}
