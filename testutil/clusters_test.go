@@ -47,7 +47,7 @@ func TestNomadIsMovedToAConsulThatDemandsCertificates(t *testing.T) {
 	_, err = members("CONSUL_CLIENT_CERT=", "CONSUL_CLIENT_KEY=")
 	must.Error(t, err)
 
-	n := StartNomad(t, NomadOptions{})
+	n := StartNomad(t, NomadOptions{Join: StartNomad(t, NomadOptions{})})
 	n.Kill()
 	n.Reconfigure(t, func(options *NomadOptions) {
 		options.ConsulAddress, options.ConsulToken, options.ConsulTLS = c.Address, c.NodeToken(t), c.TLS
