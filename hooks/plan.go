@@ -12,12 +12,6 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// MaxIdentities limits the Consul identities of one allocation.
-const MaxIdentities = 4096
-
-// ErrTooManyIdentities reports an allocation past [MaxIdentities].
-var ErrTooManyIdentities = fmt.Errorf("the allocation has more Consul identities than the limit of %d", MaxIdentities)
-
 // Login is one exchange of a workload identity for a Consul token.
 type Login struct {
 	widmgr.Handle
@@ -55,9 +49,16 @@ type Plan struct {
 }
 
 // Wanted returns the logins that an allocation wants on a node. It does no I/O.
-// If any name cannot work, it refuses the whole plan with a [NameError].
+// If any name cannot work, it refuses the whole plan with a [NameError]. It also
+// refuses an allocation that would take too much time or memory to plan.
 func Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
-	plan, err := partialPlan(alloc, node)
+	return new(JobPlanner).Wanted(alloc, node)
+}
+
+// Wanted is like the function [Wanted], but the work of earlier calls counts
+// towards the limits.
+func (j *JobPlanner) Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
+	plan, err := j.partialPlan(alloc, node)
 	if err != nil {
 		return Plan{}, err
 	}
@@ -66,41 +67,44 @@ func Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
 
 // partialPlan returns the logins whose names can work, along with the refusal of the others.
 func partialPlan(alloc *api.Allocation, node *api.Node) (Plan, error) {
+	return new(JobPlanner).partialPlan(alloc, node)
+}
+
+func (j *JobPlanner) partialPlan(alloc *api.Allocation, node *api.Node) (Plan, error) {
 	group, err := taskenv.Group(alloc)
 	if err != nil {
 		return Plan{}, err
 	}
+	if err := j.budget.Spend(len(group.Tasks), 0); err != nil {
+		return Plan{}, err
+	}
 	scopes := scopesOf(group)
-	count := 0
-	for _, s := range scopes {
-		if count += len(s.services()); s.taskIdentity() != "" {
-			count++
-		}
+	count, err := j.admit(alloc, scopes)
+	if count == 0 || err != nil {
+		return Plan{}, err
 	}
-	if count > MaxIdentities {
-		return Plan{}, fmt.Errorf("%w: it has %d", ErrTooManyIdentities, count)
-	}
-	if count == 0 {
-		return Plan{}, nil
-	}
-	env, err := taskenv.New(alloc, node)
+	env, err := j.budget.New(alloc, node)
 	if err != nil {
 		return Plan{}, err
 	}
-	p := planner{allocID: alloc.ID, env: env}
+	p := planner{job: j, allocID: alloc.ID, env: env}
 	p.Logins = make([]Login, 0, count)
 	for _, s := range scopes {
 		if err := p.add(s); err != nil {
 			return Plan{}, fmt.Errorf("%s: %w", s, err)
 		}
 	}
-	p.Warnings = append(p.Warnings, collisions(p.Logins)...)
+	p.warn(collisions(p.Logins))
+	if err := j.Err(); err != nil {
+		return Plan{}, err
+	}
 	return p.Plan, p.refusal()
 }
 
 type planner struct {
 	Plan
 	refusals
+	job     *JobPlanner
 	allocID string
 	env     taskenv.Env
 }
@@ -113,23 +117,24 @@ func (p *planner) add(s scope) error {
 			return err
 		}
 	}
+	templates := envTemplatesOf(s.task, &p.job.budget)
 	for _, service := range services {
-		if err := p.addService(s, service, env); err != nil {
+		if err := cmp.Or(p.addService(s, service, env, templates), p.job.Err()); err != nil {
 			return err
 		}
 	}
 	if identity := s.taskIdentity(); identity != "" {
-		p.Logins = append(p.Logins, Login{
+		p.addLogin(Login{
 			Handle:    widmgr.TaskHandle(s.task, identity),
 			Task:      s.task.Name,
 			Cluster:   s.cluster(),
 			Namespace: s.namespace(),
 		})
 	}
-	return nil
+	return p.job.Err()
 }
 
-func (p *planner) addService(s scope, service *api.Service, env taskenv.Env) error {
+func (p *planner) addService(s scope, service *api.Service, env taskenv.Env, templates envTemplates) error {
 	handle, err := widmgr.ServiceHandle(service, env)
 	if err != nil {
 		return err
@@ -149,7 +154,17 @@ func (p *planner) addService(s scope, service *api.Service, env taskenv.Env) err
 	trace := env.Trace(service.Name)
 	login.Variables = trace.Variables
 	login.Instance = instancePrefix(p.allocID) + strings.Join([]string{owner, handle.Name, port}, "-")
-	p.Logins = append(p.Logins, login)
-	p.Warnings = append(p.Warnings, nameWarnings(login, trace, s.task)...)
+	p.addLogin(login)
+	p.warn(nameWarnings(login, trace, templates))
 	return nil
+}
+
+func (p *planner) addLogin(login Login) {
+	p.job.countText(login.Identity, login.Workload, login.Name, login.Cluster, login.Instance)
+	p.Logins = append(p.Logins, login)
+}
+
+func (p *planner) warn(warnings []string) {
+	p.job.countText(warnings...)
+	p.Warnings = append(p.Warnings, warnings...)
 }

@@ -16,6 +16,11 @@ const (
 	maxBindableName = 256
 	// maxRefusals keeps the error short, and the search for near names cheap.
 	maxRefusals = 10
+	// maxSearchedName is how far a refused name is searched for an unknown variable.
+	maxSearchedName = 4096
+	// maxComparedLetters bounds one search for a near name: the unknown name's
+	// length times that of all the known ones.
+	maxComparedLetters = 4 << 20
 )
 
 var (
@@ -45,19 +50,19 @@ type refusals struct {
 	count int
 }
 
-func (r *refusals) accepts(login Login, s scope, env taskenv.Env) bool {
+func (p *planner) accepts(login Login, s scope, env taskenv.Env) bool {
 	name := login.Name
 	bindable := len(name) <= maxBindableName && bindableName.MatchString(name)
 	if bindable && (s.task == nil || dnsLabel.MatchString(name)) {
 		return true
 	}
-	if r.count++; r.count > maxRefusals {
+	if p.count++; p.count > maxRefusals {
 		return false
 	}
 	var reason string
-	switch unresolved := taskenv.References(name); {
+	switch unresolved := taskenv.References(name[:min(len(name), maxSearchedName)]); {
 	case len(unresolved) > 0:
-		reason = unresolvedReason(unresolved[0], s, env)
+		reason = p.unresolvedReason(unresolved[0], s, env)
 	case name == "":
 		reason = "resolves to an empty name"
 	case !bindable:
@@ -66,7 +71,9 @@ func (r *refusals) accepts(login Login, s scope, env taskenv.Env) bool {
 	default:
 		reason = fmt.Sprintf(`resolves to %q, which Nomad refuses for a task's service: use an RFC 1123 label of up to 63 letters, digits and "-"`, name)
 	}
-	r.errs = append(r.errs, &NameError{Service: login.Workload, Task: login.Task, Reason: reason})
+	refusal := &NameError{Service: login.Workload, Task: login.Task, Reason: reason}
+	p.job.countText(refusal.Error())
+	p.errs = append(p.errs, refusal)
 	return false
 }
 
@@ -79,16 +86,24 @@ func (r *refusals) refusal() error {
 
 var taskOnlyVariables = []string{"NOMAD_TASK_NAME", "NOMAD_CPU_LIMIT", "NOMAD_MEMORY_LIMIT", "NOMAD_MEMORY_MAX_LIMIT"}
 
-func unresolvedReason(variable string, s scope, env taskenv.Env) string {
-	known := env.Names()
+func (p *planner) unresolvedReason(variable string, s scope, env taskenv.Env) string {
+	known, knownBytes := env.Names(), 0
+	for _, name := range known {
+		knownBytes += len(name)
+	}
+	// The caller checks the budget.
+	_ = p.job.budget.Spend(len(known), knownBytes)
 	if slices.Contains(known, variable) {
 		return fmt.Sprintf("still holds ${%.300s} after interpolation: a value refers to it in a cycle, before it is set, or by a spelling that only service names can use", variable)
 	}
-	reason := fmt.Sprintf("uses the unknown variable ${%.300s}; the nearest known one is ${%s}", variable, nearest(variable, known))
+	reason := fmt.Sprintf("uses the unknown variable ${%.300s}", variable)
+	if knownBytes <= maxComparedLetters/len(variable) && p.job.budget.Spend(len(known), 2*len(variable)*knownBytes) == nil {
+		reason += fmt.Sprintf("; the nearest known one is ${%.300s}", nearest(variable, known))
+	}
 	switch {
 	case s.task == nil && (slices.Contains(taskOnlyVariables, variable) || setByATask(variable, s)):
 		reason += " (a group's service sees nothing of a task)"
-	case s.task != nil && len(envTemplates(s.task)) > 0:
+	case s.task != nil && slices.ContainsFunc(s.task.Templates, setsEnv):
 		reason += " (what a template sets comes too late for a login)"
 	}
 	return reason
@@ -103,16 +118,14 @@ func setByATask(variable string, s scope) bool {
 
 // nearest counts a wrong case as a smaller slip than a wrong letter.
 func nearest(variable string, known []string) string {
-	clip := func(name string) string { return name[:min(len(name), maxBindableName)] }
-	variable = clip(variable)
 	best, bestScore := "", -1.0
 	for _, name := range known {
 		// Only a name that can be written as a reference is any help.
 		if !slices.Equal(taskenv.References("${"+name+"}"), []string{name}) {
 			continue
 		}
-		score := levenshtein.Similarity(strings.ToUpper(variable), strings.ToUpper(clip(name)), nil) +
-			levenshtein.Similarity(variable, clip(name), nil)/100
+		score := levenshtein.Similarity(strings.ToUpper(variable), strings.ToUpper(name), nil) +
+			levenshtein.Similarity(variable, name, nil)/100
 		if score > bestScore {
 			best, bestScore = name, score
 		}

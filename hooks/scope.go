@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/hashicorp/nomad/api"
 
@@ -28,9 +29,9 @@ func scopesOf(group *api.TaskGroup) []scope {
 
 func (s scope) String() string {
 	if s.task != nil {
-		return fmt.Sprintf("task %q", s.task.Name)
+		return fmt.Sprintf("task %.300q", s.task.Name)
 	}
-	return fmt.Sprintf("group %q", *s.group.Name)
+	return fmt.Sprintf("group %.300q", *s.group.Name)
 }
 
 // consulServices returns the services that Nomad registers in Consul.
@@ -51,11 +52,15 @@ func (s scope) services() []*api.Service {
 
 // taskIdentity returns the name of the task's Consul identity, if it has one.
 func (s scope) taskIdentity() string {
-	name := "consul_" + s.cluster()
-	if s.task == nil || !slices.ContainsFunc(s.task.Identities, func(id *api.WorkloadIdentity) bool { return id != nil && id.Name == name }) {
+	if s.task == nil {
 		return ""
 	}
-	return name
+	for _, id := range s.task.Identities {
+		if id != nil && strings.HasPrefix(id.Name, "consul_") && id.Name[len("consul_"):] == s.cluster() {
+			return id.Name
+		}
+	}
+	return ""
 }
 
 func (s scope) consulBlocks() (task, group api.Consul) {

@@ -1,6 +1,7 @@
 package hooks
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -11,7 +12,7 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-func nameWarnings(login Login, trace taskenv.Trace, task *api.Task) []string {
+func nameWarnings(login Login, trace taskenv.Trace, templates envTemplates) []string {
 	var warnings []string
 	warn := func(text string) { warnings = append(warnings, describe(login.Workload, login.Task)+" "+text) }
 	if lower := strings.ToLower(login.Name); lower != login.Name {
@@ -21,38 +22,52 @@ func nameWarnings(login Login, trace taskenv.Trace, task *api.Task) []string {
 		warn(fmt.Sprintf(`resolves to %q, which DNS cannot look up; use up to 63 letters, digits and "-"`, login.Name))
 	}
 	if len(trace.Unordered) > 0 {
-		warn(fmt.Sprintf("depends on ${%s}, which refers to another value of its own level; Nomad expands those in random order, so it may register another name than %q",
+		warn(fmt.Sprintf("depends on ${%.300s}, which refers to another value of its own level; Nomad expands those in random order, so it may register another name than %q",
 			trace.Unordered[0], login.Name))
 	}
-	templates := envTemplates(task)
 	for _, variable := range taskenv.References(login.Workload) {
-		if slices.ContainsFunc(templates, func(t *api.Template) bool { return maySet(t, variable) }) {
-			warn(fmt.Sprintf("uses ${%s}, which a template may override once the task starts; the token is for %q only", variable, login.Name))
+		if templates.maySet(variable) {
+			warn(fmt.Sprintf("uses ${%.300s}, which a template may override once the task starts; the token is for %q only", variable, login.Name))
 			break
 		}
 	}
 	return warnings
 }
 
-func envTemplates(task *api.Task) []*api.Template {
-	if task == nil {
-		return nil
+// envTemplates are the templates of a task that set its variables.
+type envTemplates struct {
+	all    []*api.Template
+	budget *taskenv.Budget
+	// answers keeps the templates from being read again for each service.
+	answers map[string]bool
+}
+
+func envTemplatesOf(task *api.Task, budget *taskenv.Budget) envTemplates {
+	if task == nil || len(task.Templates) == 0 {
+		return envTemplates{}
 	}
-	return slices.DeleteFunc(slices.Clone(task.Templates), func(t *api.Template) bool {
-		return t == nil || t.Envvars == nil || !*t.Envvars
-	})
+	return envTemplates{budget: budget, answers: map[string]bool{}, all: slices.DeleteFunc(slices.Clone(task.Templates), func(t *api.Template) bool {
+		return !setsEnv(t)
+	})}
+}
+
+func setsEnv(t *api.Template) bool { return t != nil && t.Envvars != nil && *t.Envvars }
+
+func (e envTemplates) maySet(variable string) bool {
+	answer, known := e.answers[variable]
+	if !known && len(e.all) > 0 {
+		answer = slices.ContainsFunc(e.all, func(t *api.Template) bool {
+			return e.budget.Spend(1, len(valueOf(t.EmbeddedTmpl))+len(variable)) != nil || maySet(t, variable)
+		})
+		e.answers[variable] = answer
+	}
+	return answer
 }
 
 // maySet reports whether a template names the variable, or could compute its
 // name. The second is too unlikely for Nomad's own variables to warn about.
 func maySet(template *api.Template, variable string) bool {
-	text, action := "", "{{"
-	if template.EmbeddedTmpl != nil {
-		text = *template.EmbeddedTmpl
-	}
-	if template.LeftDelim != nil && *template.LeftDelim != "" {
-		action = *template.LeftDelim
-	}
+	text, action := valueOf(template.EmbeddedTmpl), cmp.Or(valueOf(template.LeftDelim), "{{")
 	if strings.Contains(text, variable+"=") || strings.Contains(text, variable+" =") {
 		return true
 	}
@@ -74,7 +89,7 @@ func collisions(logins []Login) []string {
 		}
 		identity, instance := clusterKey{login.Cluster, login.Identity}, clusterKey{login.Cluster, login.Instance}
 		if other, taken := byKey[identity]; taken {
-			warnings = append(warnings, fmt.Sprintf("%s share the identity name %q, so Nomad finds only the later one's token; rename a service or a port",
+			warnings = append(warnings, fmt.Sprintf("%s share the identity name %.300q, so Nomad finds only the later one's token; rename a service or a port",
 				pair(other), login.Identity))
 		} else if other, taken := byInstance[instance]; taken {
 			warnings = append(warnings, fmt.Sprintf("%s resolve to the same name and port, so Nomad registers only the later one", pair(other)))

@@ -40,27 +40,39 @@ func allocationBuiltins(alloc *api.Allocation, group *api.TaskGroup, node *api.N
 	return slices.Concat(builtins, groupPorts(alloc), upstreams(group))
 }
 
-func nodeVariables(job *api.Job, node *api.Node) map[string]*variable {
+// nodeValues holds a node's values by the first part of their names.
+type nodeValues map[string]map[string]string
+
+func nodeValuesOf(job *api.Job, node *api.Node) nodeValues {
 	if node == nil {
 		return nil
 	}
-	variables := map[string]*variable{}
-	add := func(prefix string, values map[string]string) {
-		for key, value := range values {
-			variables[prefix+key] = &variable{name: prefix + key, value: value}
-		}
-	}
-	add("node.", map[string]string{
+	return nodeValues{"attr": node.Attributes, "meta": node.Meta, "node": {
 		"unique.id":   node.ID,
 		"unique.name": node.Name,
 		"datacenter":  node.Datacenter,
 		"region":      valueOf(job.Region),
 		"class":       node.NodeClass,
 		"pool":        node.NodePool,
-	})
-	add("attr.", node.Attributes)
-	add("meta.", node.Meta)
-	return variables
+	}}
+}
+
+func (n nodeValues) find(name string) *variable {
+	family, key, dotted := strings.Cut(name, ".")
+	value, set := n[family][key]
+	if !dotted || !set {
+		return nil
+	}
+	return &variable{name: name, value: value}
+}
+
+func (n nodeValues) names() (names []string) {
+	for family, values := range n {
+		for key := range values {
+			names = append(names, family+"."+key)
+		}
+	}
+	return names
 }
 
 // taskResources returns each task's limits, and the ports of its own network.
@@ -97,10 +109,10 @@ func groupMeta(job *api.Job, group *api.TaskGroup) []definition {
 // metaDefinitions gives each key in upper case and as written. The written
 // forms come last, so "TIER" beats the upper-case form of "tier".
 func metaDefinitions(meta map[string]string) []definition {
-	var upper, written []definition
-	for _, d := range sortedDefinitions(meta) {
-		upper = append(upper, definition{"NOMAD_META_" + strings.ToUpper(d.name), d.text})
-		written = append(written, definition{"NOMAD_META_" + d.name, d.text})
+	definitions := make([]definition, metaForms*len(meta))
+	for i, d := range sortedDefinitions(meta) {
+		definitions[i] = definition{"NOMAD_META_" + strings.ToUpper(d.name), d.text}
+		definitions[len(meta)+i] = definition{"NOMAD_META_" + d.name, d.text}
 	}
-	return append(upper, written...)
+	return definitions
 }

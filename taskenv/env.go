@@ -32,27 +32,51 @@ type Env struct {
 
 // allocation holds what the environments of one allocation have in common.
 type allocation struct {
-	node      map[string]*variable
-	builtins  layer
-	meta      []definition
+	budget   *Budget
+	node     nodeValues
+	builtins layer
+	meta     []definition
+	// plainMeta is the meta of every task that has none of its own. It is nil if
+	// job or group meta has a reference, which each task may expand differently.
+	plainMeta *layer
 	resources map[string][]definition
 }
 
 // New returns the environment that the allocation's group services see. A nil
 // node leaves the node's variables undefined.
 func New(alloc *api.Allocation, node *api.Node) (Env, error) {
+	if node != nil {
+		node = new(*node)
+		node.Attributes, node.Meta = maps.Clone(node.Attributes), maps.Clone(node.Meta)
+	}
+	var unlimited *Budget
+	return unlimited.New(alloc, node)
+}
+
+// New is like the function [New], but the environment and those of its tasks
+// spend b on all that they do. They read the node's maps without copying them,
+// and are not safe for concurrent use.
+func (b *Budget) New(alloc *api.Allocation, node *api.Node) (Env, error) {
 	group, err := Group(alloc)
 	if err != nil {
 		return Env{}, err
 	}
+	if err := b.admit(sizeOfAllocation(alloc, group)); err != nil {
+		return Env{}, err
+	}
 	base := Env{shared: &allocation{
-		node:      nodeVariables(alloc.Job, node),
+		budget:    b,
+		node:      nodeValuesOf(alloc.Job, node),
 		builtins:  literalLayer(allocationBuiltins(alloc, group, node)),
 		meta:      groupMeta(alloc.Job, group),
 		resources: taskResources(alloc),
 	}}
 	base.layers = []layer{base.shared.builtins}
-	return base.withMeta(nil)
+	env, err := base.withMeta(nil)
+	if err == nil && !slices.ContainsFunc(base.shared.meta, definition.hasReference) {
+		base.shared.plainMeta = &env.layers[1]
+	}
+	return env, err
 }
 
 // Group returns the task group that the allocation runs.
@@ -75,6 +99,13 @@ func (e Env) WithTask(task *api.Task) (Env, error) {
 		return Env{}, errors.New("the environment has no allocation")
 	}
 	builtins := append([]definition{{"NOMAD_TASK_NAME", task.Name}}, e.shared.resources[task.Name]...)
+	var own size
+	own.addDefinitions(builtins)
+	own.addMap(metaForms, task.Meta)
+	own.addMap(1, task.Env)
+	if err := e.shared.budget.admit(own); err != nil {
+		return Env{}, err
+	}
 	e.layers = []layer{e.shared.builtins, literalLayer(builtins)}
 	e, err := e.withMeta(task.Meta)
 	if err != nil {
@@ -86,14 +117,18 @@ func (e Env) WithTask(task *api.Task) (Env, error) {
 // withMeta adds job, group and task meta as one layer, because Nomad merges
 // them before it expands their keys and values.
 func (e Env) withMeta(taskMeta map[string]string) (Env, error) {
+	if len(taskMeta) == 0 && e.shared.plainMeta != nil {
+		e.layers = append(slices.Clip(e.layers), *e.shared.plainMeta)
+		return e, nil
+	}
 	meta := slices.Concat(e.shared.meta, metaDefinitions(taskMeta))
 	room := MaxBytes
 	for i := range meta {
-		name, _ := substitute(meta[i].name, room, e.findAsDefined)
-		if room -= len(name); name == "" || room < 0 {
-			return Env{}, ErrTooLarge
+		name, err := e.budget().substitute(meta[i].name, room, e.findAsDefined)
+		if err != nil {
+			return Env{}, err
 		}
-		meta[i].name = name
+		meta[i].name, room = name, room-len(name)
 	}
 	return e.withLayer(meta)
 }
@@ -101,11 +136,14 @@ func (e Env) withMeta(taskMeta map[string]string) (Env, error) {
 // Expand replaces each ${name} in s, in one pass. Unknown names and anything
 // that only resembles a reference stay as written.
 func (e Env) Expand(s string) (string, error) {
-	expanded, fits := substitute(s, MaxBytes, e.find)
-	if !fits {
-		return "", ErrTooLarge
+	return e.budget().substitute(s, MaxBytes, e.find)
+}
+
+func (e Env) budget() *Budget {
+	if e.shared == nil {
+		return nil
 	}
-	return expanded, nil
+	return e.shared.budget
 }
 
 // Variables returns a copy of the environment variables. The node's properties
@@ -124,7 +162,7 @@ func (e Env) Variables() map[string]string {
 func (e Env) Names() []string {
 	names := slices.Collect(maps.Keys(e.Variables()))
 	if e.shared != nil {
-		names = slices.AppendSeq(names, maps.Keys(e.shared.node))
+		names = append(names, e.shared.node.names()...)
 	}
 	slices.Sort(names)
 	return slices.Compact(names)
@@ -140,13 +178,13 @@ func (e Env) find(name string) *variable {
 	if e.shared == nil {
 		return nil
 	}
-	return e.shared.node[name]
+	return e.shared.node.find(name)
 }
 
 // findAsDefined looks a name up as a meta or env value sees it. Nomad expands
 // those before it turns the dashes in variable names into underscores.
 func (e Env) findAsDefined(name string) *variable {
-	if v := e.shared.node[name]; v != nil {
+	if v := e.shared.node.find(name); v != nil {
 		return v
 	}
 	for _, l := range slices.Backward(e.layers) {

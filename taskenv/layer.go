@@ -9,6 +9,10 @@ import (
 // definition is a variable as written. In a list, later ones win.
 type definition struct{ name, text string }
 
+func (d definition) hasReference() bool {
+	return strings.Contains(d.name, "${") || strings.Contains(d.text, "${")
+}
+
 type variable struct {
 	name, value string
 	uses        []*variable
@@ -57,8 +61,8 @@ func (e Env) withLayer(definitions []definition) (Env, error) {
 	}
 	for _, d := range definitions {
 		v := r.resolve(d.name)
-		if r.layer.bytes > r.room {
-			return Env{}, ErrTooLarge
+		if r.err != nil {
+			return Env{}, r.err
 		}
 		r.layer.exported[v.name] = v
 	}
@@ -72,35 +76,39 @@ type resolver struct {
 	layer   layer
 	pending map[string]string
 	room    int
+	// err is the first limit that was passed.
+	err error
 }
 
 // resolve returns the layer's variable, or nil if it has none by that name. A
 // variable that is being resolved counts as absent, which ends cycles.
 func (r *resolver) resolve(name string) *variable {
 	text, pending := r.pending[name]
-	if !pending {
+	if !pending || r.err != nil {
 		return r.layer.defined[name]
 	}
 	delete(r.pending, name)
 
+	// The references come first, so that the room left is known for this value.
+	for _, reference, rest := cutReference(text); reference != ""; _, reference, rest = cutReference(rest) {
+		r.resolve(reference)
+	}
+	if r.err != nil {
+		return nil
+	}
 	v := &variable{name: exportedName(name)}
-	used := map[string]*variable{}
-	for _, reference := range References(text) {
-		target := r.resolve(reference)
+	r.layer.bytes += len(v.name)
+	v.value, r.err = r.below.budget().substitute(text, r.room-r.layer.bytes, func(reference string) *variable {
+		target := r.layer.defined[reference]
 		if target != nil {
 			v.unordered = true
 		} else if target = r.below.findAsDefined(reference); target == nil {
-			continue
+			return nil
 		}
-		used[reference] = target
 		v.uses = append(v.uses, target)
-	}
-	value, fits := substitute(text, r.room-r.layer.bytes, func(name string) *variable { return used[name] })
-	v.value = value
-	r.layer.bytes += len(v.name) + len(value)
-	if !fits {
-		r.layer.bytes = MaxBytes + 1
-	}
+		return target
+	})
+	r.layer.bytes += len(v.value)
 	r.layer.defined[name] = v
 	return v
 }
@@ -119,9 +127,13 @@ func exportedName(name string) string {
 func shellSafe(name string) string {
 	safe := []byte(name)
 	for i, c := range safe {
-		if c != '.' && (c < '0' || c > '9') && (c < 'a' || c > 'z') && (c < 'A' || c > 'Z') {
+		if !isShellSafe(rune(c)) {
 			safe[i] = '_'
 		}
 	}
 	return string(safe)
+}
+
+func isShellSafe(c rune) bool {
+	return c == '.' || c == '_' || '0' <= c && c <= '9' || 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z'
 }

@@ -45,15 +45,19 @@ func groupPorts(alloc *api.Allocation) []definition {
 func taskPorts(networks []*api.NetworkResource) []definition {
 	var definitions []definition
 	for _, network := range networks {
-		if network == nil {
-			continue
-		}
-		for _, port := range slices.Concat(network.ReservedPorts, network.DynamicPorts) {
+		for _, port := range portsOf(network) {
 			host := strconv.Itoa(port.Value)
 			definitions = append(definitions, portDefinitions(port.Label, network.IP, host, host)...)
 		}
 	}
 	return definitions
+}
+
+func portsOf(network *api.NetworkResource) []api.Port {
+	if network == nil {
+		return nil
+	}
+	return slices.Concat(network.ReservedPorts, network.DynamicPorts)
 }
 
 func portDefinitions(label, ip, host, inside string) []definition {
@@ -68,23 +72,24 @@ func portDefinitions(label, ip, host, inside string) []definition {
 func upstreams(group *api.TaskGroup) []definition {
 	const sidecarIP = "127.0.0.1"
 	var definitions []definition
-	for _, service := range group.Services {
-		if service == nil || service.Connect == nil || service.Connect.SidecarService == nil || service.Connect.SidecarService.Proxy == nil {
-			continue
-		}
-		for _, upstream := range service.Connect.SidecarService.Proxy.Upstreams {
-			if upstream == nil {
-				continue
-			}
-			port := strconv.Itoa(upstream.LocalBindPort)
-			for _, name := range []string{upstream.DestinationName, shellSafe(upstream.DestinationName)} {
-				definitions = append(definitions,
-					definition{"NOMAD_UPSTREAM_IP_" + name, sidecarIP},
-					definition{"NOMAD_UPSTREAM_PORT_" + name, port},
-					definition{"NOMAD_UPSTREAM_ADDR_" + name, net.JoinHostPort(sidecarIP, port)},
-				)
-			}
+	for _, upstream := range upstreamsOf(group) {
+		port := strconv.Itoa(upstream.LocalBindPort)
+		for _, name := range []string{upstream.DestinationName, shellSafe(upstream.DestinationName)} {
+			definitions = append(definitions,
+				definition{"NOMAD_UPSTREAM_IP_" + name, sidecarIP},
+				definition{"NOMAD_UPSTREAM_PORT_" + name, port},
+				definition{"NOMAD_UPSTREAM_ADDR_" + name, net.JoinHostPort(sidecarIP, port)},
+			)
 		}
 	}
 	return definitions
+}
+
+func upstreamsOf(group *api.TaskGroup) (all []*api.ConsulUpstream) {
+	for _, service := range group.Services {
+		if service != nil && service.Connect != nil && service.Connect.SidecarService != nil && service.Connect.SidecarService.Proxy != nil {
+			all = append(all, service.Connect.SidecarService.Proxy.Upstreams...)
+		}
+	}
+	return slices.DeleteFunc(all, func(upstream *api.ConsulUpstream) bool { return upstream == nil })
 }

@@ -1,42 +1,57 @@
 package taskenv
 
 import (
-	"regexp"
+	"cmp"
 	"slices"
+	"strings"
 )
 
-var referencePattern = regexp.MustCompile(`\$\{[A-Za-z0-9_.-]+\}`)
-
-func referenceName(reference string) string {
-	return reference[len("${") : len(reference)-len("}")]
+// cutReference cuts s around its first ${name}. The name is empty if there is none.
+func cutReference(s string) (before, name, after string) {
+	for rest, found := s, true; found; {
+		_, rest, found = strings.Cut(rest, "${")
+		end := strings.IndexFunc(rest, func(c rune) bool { return !isShellSafe(c) && c != '-' })
+		if end > 0 && rest[end] == '}' {
+			return s[:len(s)-len(rest)-len("${")], rest[:end], rest[end+1:]
+		}
+	}
+	return s, "", ""
 }
 
 // References returns the name in each ${name} of s, in order.
-func References(s string) []string {
-	names := referencePattern.FindAllString(s, -1)
-	for i, reference := range names {
-		names[i] = referenceName(reference)
+func References(s string) (names []string) {
+	for _, name, rest := cutReference(s); name != ""; _, name, rest = cutReference(rest) {
+		names = append(names, name)
 	}
 	return names
 }
 
 // substitute expands s, and gives up before the result grows past limit.
-func substitute(s string, limit int, find func(name string) *variable) (expanded string, fits bool) {
-	inserted := 0
-	expanded = referencePattern.ReplaceAllStringFunc(s, func(reference string) string {
-		v := find(referenceName(reference))
-		if v == nil {
-			return reference
-		}
-		if inserted += len(v.value); inserted > limit {
-			return ""
-		}
-		return v.value
-	})
-	if inserted > limit || len(expanded) > limit {
-		return "", false
+func (b *Budget) substitute(s string, limit int, find func(name string) *variable) (string, error) {
+	if err := b.Spend(1+strings.Count(s, "$"), len(s)); err != nil {
+		return "", err
 	}
-	return expanded, true
+	var expanded strings.Builder
+	for {
+		before, name, after := cutReference(s)
+		value := s[len(before) : len(s)-len(after)]
+		if name != "" {
+			if v := find(name); v != nil {
+				value = v.value
+			}
+		}
+		switch {
+		case expanded.Len()+len(before)+len(value) > limit:
+			return "", cmp.Or(b.Spend(0, expanded.Len()), ErrTooLarge)
+		case name == "" && expanded.Len() == 0:
+			return before, nil
+		}
+		expanded.WriteString(before)
+		expanded.WriteString(value)
+		if s = after; s == "" {
+			return expanded.String(), b.Spend(0, expanded.Len())
+		}
+	}
 }
 
 // Trace says where the expansion of a string comes from.
@@ -49,13 +64,13 @@ type Trace struct {
 	Unordered []string
 }
 
-// Trace follows the references in s.
+// Trace follows the references in s. It stops early if a [Budget] runs out.
 func (e Env) Trace(s string) Trace {
 	var trace Trace
 	seen := map[*variable]bool{}
 	var visit func(*variable)
 	visit = func(v *variable) {
-		if v == nil || seen[v] {
+		if v == nil || e.budget().Spend(1, len(v.name)) != nil || seen[v] {
 			return
 		}
 		seen[v] = true

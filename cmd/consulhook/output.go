@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -37,7 +38,9 @@ func printable(text string) string {
 
 // printTable aligns rows in columns, and shows an empty cell as "-".
 func printTable(w io.Writer, rows [][]string) error {
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	// The table writes its padding a few bytes at a time.
+	buffered := bufio.NewWriter(w)
+	table := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for i, cell := range row {
@@ -47,7 +50,7 @@ func printTable(w io.Writer, rows [][]string) error {
 		}
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
-	return table.Flush()
+	return errors.Join(table.Flush(), buffered.Flush())
 }
 
 func printWarnings(cmd *cobra.Command, warnings []string) {

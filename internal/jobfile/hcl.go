@@ -1,7 +1,6 @@
 package jobfile
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -47,10 +47,15 @@ func parseHCL(ctx context.Context, path, text string, variables Variables) (*api
 		return nil, fmt.Errorf("HCL needs Nomad to parse it, and %w", missing)
 	}
 	job, err := parseWithServer(ctx, text, variables)
-	if err != nil && clients.NomadStatus(err) != http.StatusBadRequest {
+	switch {
+	case err != nil && clients.NomadStatus(err) != http.StatusBadRequest:
 		return nil, fmt.Errorf("the server at NOMAD_ADDR did not parse it (%w), and %w", err, missing)
+	case err != nil:
+		return nil, err
+	case len(job) > maxParserOutputMiB<<20:
+		return nil, errParserOutput
 	}
-	return job, err
+	return decodeJob(string(job))
 }
 
 func parseWithProgram(ctx context.Context, nomad, path, text string, variables Variables) (*api.Job, error) {
@@ -74,19 +79,29 @@ func parseWithProgram(ctx context.Context, nomad, path, text string, variables V
 	for _, value := range variables.Values {
 		args = append(args, "-var="+value)
 	}
-	var problems bytes.Buffer
-	cmd := exec.CommandContext(ctx, nomad, append(args, "-")...)
-	cmd.Stdin, cmd.Stderr, cmd.Env = strings.NewReader(text), &problems, append(agentproc.Environ(), jobVariablesInEnv()...)
-	output, err := cmd.Output()
+	running, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	output, problems := parserOutput{stop: stop}, parserOutput{stop: stop}
+	cmd := exec.CommandContext(running, nomad, append(args, "-")...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(text), &output, &problems
+	// With more threads, the CPU time of its garbage collector grows with the machine.
+	cmd.Env = slices.Concat(agentproc.Environ(), jobVariablesInEnv(), []string{"GOMAXPROCS=2"})
+	err := cmd.Start()
+	if err == nil {
+		go watchParser(running, cmd.Process.Pid, stop)
+		err = cmd.Wait()
+	}
 	switch {
 	case ctx.Err() != nil:
 		return nil, fmt.Errorf("waiting for Nomad to parse it: %w", context.Cause(ctx))
-	case err != nil && problems.Len() > 0:
-		return nil, errors.New("not a valid job: " + shorten(strings.NewReplacer(originals...).Replace(problems.String())))
-	case err != nil || !json.Valid(output):
+	case running.Err() != nil:
+		return nil, context.Cause(running)
+	case err != nil && problems.text.Len() > 0:
+		return nil, errors.New("not a valid job: " + shorten(strings.NewReplacer(originals...).Replace(problems.text.String())))
+	case err != nil || !json.Valid([]byte(output.text.String())):
 		return nil, fmt.Errorf("%s did not print a job; set NOMAD_BIN to the nomad program", nomad)
 	}
-	return decodeJob(string(output))
+	return decodeJob(output.text.String())
 }
 
 func copyAsText(from, to string) error {
@@ -120,7 +135,7 @@ func shorten(problems string) string {
 	return fmt.Sprintf("%.600s", strings.Join(lines[:min(len(lines), maxProblemLines)], " "))
 }
 
-func parseWithServer(ctx context.Context, text string, variables Variables) (*api.Job, error) {
+func parseWithServer(ctx context.Context, text string, variables Variables) (json.RawMessage, error) {
 	var assignments strings.Builder
 	for _, file := range variables.Files {
 		content, err := textfile.Read(file)
@@ -137,12 +152,12 @@ func parseWithServer(ctx context.Context, text string, variables Variables) (*ap
 	if err != nil {
 		return nil, err
 	}
-	var job api.Job
+	var job json.RawMessage
 	request := &api.JobsParseRequest{JobHCL: text, Variables: assignments.String()}
 	if _, err := client.Raw().Write("/v1/jobs/parse", request, &job, new(api.WriteOptions).WithContext(ctx)); err != nil {
 		return nil, clients.NomadError(err)
 	}
-	return &job, nil
+	return job, nil
 }
 
 // hclValue passes a list or an object as it is, and anything else as text.

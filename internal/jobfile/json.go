@@ -92,6 +92,9 @@ func decodeJob(text string) (*api.Job, error) {
 }
 
 func decode[T jobDocument | api.Allocation | api.Node](text, what string) (*T, error) {
+	if err := checkCounts(text); err != nil {
+		return nil, err
+	}
 	decoded := new(T)
 	err := json.Unmarshal([]byte(text), decoded)
 	line := func(offset int64) int { return 1 + strings.Count(text[:min(int(offset), len(text))], "\n") }

@@ -67,7 +67,7 @@ func (r Result) prefix(group string) string {
 	if job := r.sampler.job; job == nil || len(job.TaskGroups) == 1 {
 		return ""
 	}
-	return fmt.Sprintf("group %q: ", group)
+	return fmt.Sprintf("group %.300q: ", group)
 }
 
 // ForAllocation plans a real allocation on its node.
@@ -82,6 +82,9 @@ func ForAllocation(alloc *api.Allocation, node *api.Node) (Result, error) {
 	return Result{Node: node, Groups: []Group{{alloc, wanted.Logins, wanted.Warnings}}}, nil
 }
 
+// maxRefusals limits the groups, and the services of one group, that an error lists.
+const maxRefusals = 20
+
 // ForJob plans every group of a job that is not yet submitted, and changes the
 // job as a server would. What only placement gives is a sample, and so is the
 // node if it is nil.
@@ -90,12 +93,24 @@ func ForJob(job *api.Job, node *api.Node) (Result, error) {
 	if err := submit.Register(job); err != nil {
 		return Result{}, err
 	}
+	if err := result.sampler.findNodeVariables(); err != nil {
+		return Result{}, err
+	}
 	shown, other := result.sampler.placement(0), result.sampler.placement(1)
 	result.Node = shown.node
 	var refusals []error
 	for _, group := range job.TaskGroups {
 		planned, err := result.place(group, shown, other)
-		result.Groups, refusals = append(result.Groups, planned), append(refusals, err)
+		if result.Groups = append(result.Groups, planned); err != nil {
+			refusals = append(refusals, err)
+		}
+		if shown.planner.Err() != nil || other.planner.Err() != nil {
+			break
+		}
+		if len(refusals) == maxRefusals {
+			refusals = append(refusals, fmt.Errorf("planning stopped after %d refused groups", maxRefusals))
+			break
+		}
 	}
 	if err := errors.Join(refusals...); err != nil {
 		return Result{}, err
@@ -112,7 +127,7 @@ func (r Result) On(g Group, node *api.Node) (Group, error) {
 // place plans a group twice. A name depends on a sample exactly if another sample changes it.
 func (r Result) place(group *api.TaskGroup, shown, other placement) (Group, error) {
 	planned, prefix := Group{Alloc: shown.alloc(group)}, r.prefix(*group.Name)
-	wanted, err := hooks.Wanted(planned.Alloc, shown.node)
+	wanted, err := shown.planner.Wanted(planned.Alloc, shown.node)
 	if err == nil {
 		err = checkWrittenNames(group)
 	}
@@ -120,7 +135,10 @@ func (r Result) place(group *api.TaskGroup, shown, other placement) (Group, erro
 		return Group{}, fmt.Errorf("%s%w", prefix, err)
 	}
 	planned.Logins = wanted.Logins
-	otherWanted, err := hooks.Wanted(other.alloc(group), other.node)
+	otherWanted, err := other.planner.Wanted(other.alloc(group), other.node)
+	if limit := other.planner.Err(); limit != nil {
+		return Group{}, fmt.Errorf("%s%w", prefix, limit)
+	}
 	if err != nil {
 		wanted.Warnings = append(wanted.Warnings, "another placement may be refused: "+err.Error())
 	}
@@ -139,10 +157,14 @@ func checkWrittenNames(group *api.TaskGroup) error {
 	for _, task := range append([]*api.Task{{Services: group.Services}}, group.Tasks...) {
 		for _, service := range task.Services {
 			name := service.Name
-			for _, variable := range taskenv.References(name) {
-				name = strings.Replace(name, "${"+variable+"}", "ENV-VAR", 1)
+			// A name with more variables than this is too long whatever follows.
+			const mostVariables = 63 / len("ENV-VAR")
+			if strings.Count(name, "${") <= mostVariables {
+				for _, variable := range taskenv.References(name) {
+					name = strings.Replace(name, "${"+variable+"}", "ENV-VAR", 1)
+				}
 			}
-			if !dnsLabel.MatchString(name) {
+			if len(refusals) < maxRefusals && !dnsLabel.MatchString(name) {
 				refusals = append(refusals, &hooks.NameError{Service: service.Name, Task: task.Name,
 					Reason: `has a name that Nomad's server refuses: use a DNS label (RFC 1123) of up to 63 letters, digits and "-", with a letter or digit at each end`})
 			}

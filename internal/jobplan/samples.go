@@ -21,6 +21,8 @@ type sampler struct {
 	// node is nil unless the user gave one.
 	node      *api.Node
 	ownRegion bool
+	// nodeVariables are the attr.* and meta.* that a sample node needs.
+	nodeVariables map[string]bool
 }
 
 // newSampler must see the job before it has its defaults.
@@ -33,6 +35,8 @@ type placement struct {
 	variant int
 	job     *api.Job
 	node    *api.Node
+	// planner holds the limits that the job's groups share.
+	planner *hooks.JobPlanner
 }
 
 func (p placement) pick(first, second string) string { return []string{first, second}[p.variant] }
@@ -45,19 +49,19 @@ func (p placement) id(of string) string {
 }
 
 func (p placement) alloc(group *api.TaskGroup) *api.Allocation {
-	alloc := submit.Place(p.job, group, p.id("group "+*group.Name), p.variant)
+	alloc := submit.Place(submit.WithOnly(p.job, group), group, p.id("group "+*group.Name), p.variant)
 	alloc.NodeID = p.node.ID
 	return alloc
 }
 
 func (s sampler) placement(variant int) placement {
-	p := placement{variant: variant, job: new(*s.job), node: s.node}
+	p := placement{variant: variant, job: new(*s.job), node: s.node, planner: new(hooks.JobPlanner)}
 	if !s.ownRegion {
 		p.job.Region = new(p.pick(api.GlobalRegion, "region"))
 	}
 	p.launchChild()
 	if p.node == nil {
-		p.node = p.sampleNode()
+		p.node = p.sampleNode(s.nodeVariables)
 	}
 	return p
 }
@@ -86,7 +90,7 @@ func (p placement) launchChild() {
 	job.ParentID, job.ID, job.Name = job.ID, &child, &child
 }
 
-func (p placement) sampleNode() *api.Node {
+func (p placement) sampleNode(variables map[string]bool) *api.Node {
 	node := &api.Node{
 		ID:         p.id("node"),
 		Name:       p.word() + "-node",
@@ -106,8 +110,7 @@ func (p placement) sampleNode() *api.Node {
 	} else if p.variant != 0 {
 		node.NodePool = p.word()
 	}
-	// Constraints test attributes, such as consul.partition, that the hook must not take for real.
-	for _, name := range referencesOutsideConstraints(p.job) {
+	for name := range variables {
 		if key, ok := strings.CutPrefix(name, "attr."); ok {
 			node.Attributes[key] = p.word()
 		} else if key, ok := strings.CutPrefix(name, "meta."); ok {
@@ -117,7 +120,33 @@ func (p placement) sampleNode() *api.Node {
 	return node
 }
 
-func referencesOutsideConstraints(job *api.Job) []string {
+const maxNodeVariables = 100_000
+
+// findNodeVariables leaves constraints out: they test attributes, such as
+// consul.partition, that the hook must not take for real.
+func (s *sampler) findNodeVariables() error {
+	s.nodeVariables = map[string]bool{}
+	var budget taskenv.Budget
+	for _, text := range textsOutsideConstraints(s.job) {
+		if !strings.Contains(text, "${attr.") && !strings.Contains(text, "${meta.") {
+			continue
+		}
+		if err := budget.Spend(strings.Count(text, "$"), len(text)); err != nil {
+			return err
+		}
+		for _, name := range taskenv.References(text) {
+			if strings.HasPrefix(name, "attr.") || strings.HasPrefix(name, "meta.") {
+				s.nodeVariables[name] = true
+			}
+			if len(s.nodeVariables) > maxNodeVariables {
+				return fmt.Errorf("the job uses more node variables than the limit of %d", maxNodeVariables)
+			}
+		}
+	}
+	return nil
+}
+
+func textsOutsideConstraints(job *api.Job) []string {
 	texts := slices.Collect(maps.Values(job.Meta))
 	addNames := func(services []*api.Service) {
 		for _, service := range services {
@@ -132,7 +161,7 @@ func referencesOutsideConstraints(job *api.Job) []string {
 			addNames(task.Services)
 		}
 	}
-	return taskenv.References(strings.Join(texts, " "))
+	return texts
 }
 
 // warnings compares the logins of two placements, which are in the same order.

@@ -3,6 +3,7 @@ package plan
 
 import (
 	"fmt"
+	"strconv"
 
 	"github.com/consulhook/consulhook/internal/jobplan"
 	"github.com/consulhook/consulhook/taskenv"
@@ -53,11 +54,12 @@ func environments(r jobplan.Result) (map[string]map[string]string, error) {
 		variables   map[string]string
 	}
 	var tasks []task
+	var budget taskenv.Budget
 	count, size := map[string]int{}, 0
 	for _, g := range r.Groups {
-		env, err := taskenv.New(g.Alloc, r.Node)
+		env, err := budget.New(g.Alloc, r.Node)
 		if err != nil {
-			return nil, fmt.Errorf("group %q: %w", g.Alloc.TaskGroup, err)
+			return nil, fmt.Errorf("group %.300q: %w", g.Alloc.TaskGroup, err)
 		}
 		for _, t := range g.Spec().Tasks {
 			if t == nil {
@@ -65,12 +67,14 @@ func environments(r jobplan.Result) (map[string]map[string]string, error) {
 			}
 			own, err := env.WithTask(t)
 			if err != nil {
-				return nil, fmt.Errorf("task %q: %w", t.Name, err)
+				return nil, fmt.Errorf("task %.300q: %w", t.Name, err)
 			}
 			variables := own.Variables()
 			for name, value := range variables {
-				size += len(name) + len(value)
+				size += len(strconv.Quote(name)) + len(strconv.Quote(value))
 			}
+			// The group's name may be shown with each of its tasks.
+			size += len(strconv.Quote(g.Alloc.TaskGroup + t.Name))
 			if size > taskenv.MaxBytes {
 				return nil, fmt.Errorf("over all tasks, %w", taskenv.ErrTooLarge)
 			}

@@ -11,13 +11,17 @@ import (
 
 // addConnect gives each sidecar and gateway its task and ports. Those are named
 // after the service, so the server interpolates its name with the little it knows.
-func addConnect(job *api.Job, group *api.TaskGroup) error {
+func (r *registration) addConnect(group *api.TaskGroup) error {
 	if !slices.ContainsFunc(group.Services, func(s *api.Service) bool { return s.Connect != nil }) {
 		return nil
 	}
-	env, err := submissionEnv(job, group)
+	env, err := r.submissionEnv(group)
 	if err != nil {
 		return err
+	}
+	kinds := map[string]bool{}
+	for _, task := range group.Tasks {
+		kinds[task.Kind] = true
 	}
 	for _, service := range group.Services {
 		if service.Connect != nil && service.Connect.Native && service.TaskName == "" && len(group.Tasks) == 1 {
@@ -33,7 +37,14 @@ func addConnect(job *api.Job, group *api.TaskGroup) error {
 		if service.Connect.SidecarService != nil && service.Name != strings.ToLower(service.Name) {
 			return fmt.Errorf("Nomad refuses the Connect service %.300q, whose name has capitals when it is submitted; only job and group variables are known by then", service.Name)
 		}
-		addProxy(group, service, role)
+		kind, err := r.join(role, ":", service.Name)
+		if err != nil {
+			return err
+		}
+		if !kinds[kind] {
+			kinds[kind] = true
+			addProxy(group, service, role, kind)
+		}
 	}
 	return nil
 }
@@ -54,11 +65,8 @@ func proxyRole(connect *api.ConsulConnect) string {
 	return "connect-mesh"
 }
 
-func addProxy(group *api.TaskGroup, service *api.Service, role string) {
-	name, kind := role+"-"+service.Name, role+":"+service.Name
-	if slices.ContainsFunc(group.Tasks, func(task *api.Task) bool { return task.Kind == kind }) {
-		return
-	}
+func addProxy(group *api.TaskGroup, service *api.Service, role, kind string) {
+	name := role + "-" + service.Name
 	task := &api.Task{Name: name, Kind: kind, Resources: &api.Resources{CPU: new(250), MemoryMB: new(128)}}
 	if custom := service.Connect.SidecarTask; custom != nil {
 		task.Name, task.Resources = cmp.Or(custom.Name, name), cmp.Or(custom.Resources, task.Resources)
