@@ -107,6 +107,20 @@ func TestWantedTakesTheNearestCluster(t *testing.T) {
 	must.Eq(t, []string{"service inherits in groups", "service chooses in own", "service app in tasks", "task app in tasks", "task log in groups"}, got)
 }
 
+func TestATasksConsulBlockReplacesItsGroupsNamespace(t *testing.T) {
+	t.Parallel()
+	group := testutil.Group(testutil.Services("web"), &api.Task{Name: "no-block"},
+		&api.Task{Name: "empty-block", Consul: &api.Consul{}}, &api.Task{Name: "own", Consul: &api.Consul{Namespace: "tasks"}})
+	group.Consul = &api.Consul{Namespace: "groups"}
+	plan, err := hooks.Wanted(testutil.Alloc(t, group), testutil.Node())
+	must.NoError(t, err)
+	got := map[string]string{}
+	for _, login := range plan.Logins {
+		got[login.Name] = login.Namespace
+	}
+	must.Eq(t, map[string]string{"web": "groups", "no-block": "groups", "empty-block": "", "own": "tasks"}, got)
+}
+
 func TestInstanceAllocation(t *testing.T) {
 	t.Parallel()
 	const id = "080eb8b4-d0fc-ca9c-9bd1-8fa73993fef3"

@@ -78,7 +78,11 @@ func (s scope) cluster() string {
 	return cmp.Or(task.Cluster, group.Cluster, consultoken.DefaultCluster)
 }
 
+// namespace does not fall back from a task's consul block to its group's, as the cluster does.
 func (s scope) namespace() string {
 	task, group := s.consulBlocks()
-	return cmp.Or(task.Namespace, group.Namespace)
+	if s.task != nil && s.task.Consul != nil {
+		return task.Namespace
+	}
+	return group.Namespace
 }
