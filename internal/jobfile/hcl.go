@@ -17,8 +17,9 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/internal/agentproc"
-	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/program"
+	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -39,16 +40,16 @@ type Variables struct {
 func parseHCL(ctx context.Context, path, text string, variables Variables) (*api.Job, error) {
 	ctx, cancel := context.WithTimeout(ctx, parseTimeout)
 	defer cancel()
-	nomad, missing := program.Find("nomad")
+	parser, missing := program.Find("nomad")
 	if missing == nil {
-		return parseWithProgram(ctx, nomad, path, text, variables)
+		return parseWithProgram(ctx, parser, path, text, variables)
 	}
 	if os.Getenv("NOMAD_ADDR") == "" || os.Getenv("NOMAD_BIN") != "" {
 		return nil, fmt.Errorf("HCL needs Nomad to parse it, and %w", missing)
 	}
 	job, err := parseWithServer(ctx, text, variables)
 	switch {
-	case err != nil && clients.NomadStatus(err) != http.StatusBadRequest:
+	case err != nil && nomad.Status(err) != http.StatusBadRequest:
 		return nil, fmt.Errorf("the server at NOMAD_ADDR did not parse it (%w), and %w", err, missing)
 	case err != nil:
 		return nil, err
@@ -58,7 +59,7 @@ func parseHCL(ctx context.Context, path, text string, variables Variables) (*api
 	return decodeJob(string(job))
 }
 
-func parseWithProgram(ctx context.Context, nomad, path, text string, variables Variables) (*api.Job, error) {
+func parseWithProgram(ctx context.Context, parser, path, text string, variables Variables) (*api.Job, error) {
 	args := []string{"job", "run", "-output", "-no-color"}
 	// Nomad's messages name the copies that it is given.
 	originals := []string{"stdin:", filepath.Base(path) + ":"}
@@ -82,7 +83,7 @@ func parseWithProgram(ctx context.Context, nomad, path, text string, variables V
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	output, problems := parserOutput{stop: stop}, parserOutput{stop: stop}
-	cmd := exec.CommandContext(running, nomad, append(args, "-")...)
+	cmd := exec.CommandContext(running, parser, append(args, "-")...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(text), &output, &problems
 	// With more threads, the CPU time of its garbage collector grows with the machine.
 	cmd.Env = slices.Concat(agentproc.Environ(), jobVariablesInEnv(), []string{"GOMAXPROCS=2"})
@@ -99,7 +100,7 @@ func parseWithProgram(ctx context.Context, nomad, path, text string, variables V
 	case err != nil && problems.text.Len() > 0:
 		return nil, errors.New("not a valid job: " + shorten(strings.NewReplacer(originals...).Replace(problems.text.String())))
 	case err != nil || !json.Valid([]byte(output.text.String())):
-		return nil, fmt.Errorf("%s did not print a job; set NOMAD_BIN to the nomad program", nomad)
+		return nil, fmt.Errorf("%s did not print a job; set NOMAD_BIN to the nomad program", parser)
 	}
 	return decodeJob(output.text.String())
 }
@@ -148,16 +149,12 @@ func parseWithServer(ctx context.Context, text string, variables Variables) (jso
 		name, value, _ := strings.Cut(assignment, "=")
 		assignments.WriteString(name + " = " + hclValue(value) + "\n")
 	}
-	client, err := clients.Nomad()
+	client, err := nomad.New(api.DefaultConfig(), request.Retry{})
 	if err != nil {
 		return nil, err
 	}
-	var job json.RawMessage
-	request := &api.JobsParseRequest{JobHCL: text, Variables: assignments.String()}
-	if _, err := client.Raw().Write("/v1/jobs/parse", request, &job, new(api.WriteOptions).WithContext(ctx)); err != nil {
-		return nil, clients.NomadError(err)
-	}
-	return job, nil
+	defer client.Close()
+	return nomad.Put[json.RawMessage](ctx, client, "/v1/jobs/parse", &api.JobsParseRequest{JobHCL: text, Variables: assignments.String()})
 }
 
 // hclValue passes a list or an object as it is, and anything else as text.
