@@ -1,5 +1,5 @@
-# Two tasks that read a Consul key for as long as they run, whatever becomes of
-# their tokens. It needs consulhook and consul on the node, and first:
+# Two tasks that read a Consul key for as long as they run, even if their tokens
+# expire or are deleted. The node needs consulhook and consul. Run these first:
 #
 #   consulhook bootstrap --secret-file FILE --out-dir DIR --jwks-url URL --exec-token-ttl 1h
 #   CONSUL_HTTP_TOKEN_FILE=FILE consul kv put default/greeting hello
@@ -15,8 +15,23 @@ variable "consul" {
   default = "consul"
 }
 
+# For TLS, give an address such as "https://127.0.0.1:8501".
 variable "consul_addr" {
   default = "127.0.0.1:8500"
+}
+
+# The path of Consul's CA certificate on the node, for TLS.
+variable "consul_cacert" {
+  default = ""
+}
+
+# The paths of a certificate and its key on the node, if Consul demands one.
+variable "consul_client_cert" {
+  default = ""
+}
+
+variable "consul_client_key" {
+  default = ""
 }
 
 variable "check_every" {
@@ -49,7 +64,10 @@ job "greeter" {
       }
 
       env {
-        CONSUL_HTTP_ADDR = var.consul_addr
+        CONSUL_HTTP_ADDR   = var.consul_addr
+        CONSUL_CACERT      = var.consul_cacert
+        CONSUL_CLIENT_CERT = var.consul_client_cert
+        CONSUL_CLIENT_KEY  = var.consul_client_key
       }
 
       # Time for the command to stop, and then for the token to be revoked.
@@ -78,7 +96,10 @@ job "greeter" {
       }
 
       env {
-        CONSUL_HTTP_ADDR = var.consul_addr
+        CONSUL_HTTP_ADDR   = var.consul_addr
+        CONSUL_CACERT      = var.consul_cacert
+        CONSUL_CLIENT_CERT = var.consul_client_cert
+        CONSUL_CLIENT_KEY  = var.consul_client_key
       }
 
       kill_timeout = "20s"

@@ -23,9 +23,9 @@ and when it is found deleted, and is revoked when the command ends.
 Run it as a Nomad task's command. The task needs an identity block with
 name = "consul_default", aud = ["consul.io"], ttl = "1h" and file = true.
 
-Signals, standard streams and the exit code pass through. The exit code is
-128+n for a command that signal n ended, 127 for one that does not exist, 126
-for one that cannot be run, and 1 if there is no token to start it with.`,
+The command gets exec's signals and standard streams, and exec exits with the
+command's code. That is 128+n if signal n ended the command. exec exits with 127
+if the command does not exist, 126 if it cannot be run, and 1 if the login fails.`,
 		Example: `  consulhook exec -- ./server --port 8080
   consulhook exec --auth-method nomad-workloads-exec \
     --token-file "$NOMAD_SECRETS_DIR/consul.token" --on-rotate signal:HUP -- ./server`,
@@ -40,11 +40,12 @@ for one that cannot be run, and 1 if there is no token to start it with.`,
 	flags.StringVar(&options.Identity, "identity", "consul_default", "log in with the task's identity of this `name`")
 	flags.StringVar(&options.JWTFile, "jwt-file", "", "log in with the JWT in this `file` instead")
 	flags.StringVar(&options.AuthMethod, "auth-method", hooks.DefaultAuthMethod, "`name` of Consul's auth method")
+	flags.StringVar(&options.AuthMethodNamespace, "auth-method-namespace", "", "Consul Enterprise `namespace` of the auth method, if it is not the default one")
 	flags.StringVar(&options.TokenFile, "token-file", "", "keep the token in this `file`, and name it in CONSUL_HTTP_TOKEN_FILE")
-	flags.Var(&options.OnRotate, "on-rotate", "after a replacement: restart, signal:NAME or none (default restart, or none with --token-file)")
+	flags.Var(&options.OnRotate, "on-rotate", "what to do when the token is replaced: restart, signal:NAME or none (default restart, or none with --token-file)")
 	flags.DurationVar(&options.CheckEvery, "check-every", consultoken.DefaultCheckEvery, "how often to check that the token still exists")
 	flags.DurationVar(&options.KillTimeout, "kill-timeout", 5*time.Second, "how long a restart waits between SIGTERM and SIGKILL")
-	flags.DurationVar(&options.Overlap, "overlap", 5*time.Second, "how long the old token stays valid for a command that is not restarted")
+	flags.DurationVar(&options.Overlap, "overlap", 5*time.Second, "how long a replaced token stays valid, if the command is not restarted")
 	cmd.MarkFlagsMutuallyExclusive("identity", "jwt-file")
 	return cmd
 }
@@ -72,7 +73,7 @@ func runExec(cmd *cobra.Command, options taskexec.Options) error {
 
 func checkExecUsage(cmd *cobra.Command, options taskexec.Options) error {
 	// An unset variable in a script must not quietly choose another behaviour.
-	for _, name := range []string{"identity", "jwt-file", "auth-method", "token-file"} {
+	for _, name := range []string{"identity", "jwt-file", "auth-method", "auth-method-namespace", "token-file"} {
 		if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" {
 			return usageError("--" + name + " is empty")
 		}

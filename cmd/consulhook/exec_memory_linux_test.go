@@ -11,14 +11,20 @@ import (
 	"github.com/shoenig/test/must"
 )
 
+// buildProgram returns the real program, since the test binary is larger.
+func buildProgram(b *testing.B) string {
+	b.Helper()
+	program := filepath.Join(b.TempDir(), "consulhook")
+	output, err := exec.Command("go", "build", "-o", program, ".").CombinedOutput()
+	must.NoError(b, err, must.Sprint(string(output)))
+	return program
+}
+
 // BenchmarkExecMemory reports the wrapper's peak resident memory, with one
-// replacement and restart for each iteration. It measures the real program,
-// since the test binary is larger.
+// replacement and restart for each iteration.
 func BenchmarkExecMemory(b *testing.B) {
 	const limitMiB = 30
-	wrapper := filepath.Join(b.TempDir(), "consulhook")
-	output, err := exec.Command("go", "build", "-o", wrapper, ".").CombinedOutput()
-	must.NoError(b, err, must.Sprint(string(output)))
+	wrapper := buildProgram(b)
 	task := newExecTask(b, execConsul(b))
 	run := task.startCommand(b, exec.Command(wrapper, "exec", "--check-every=5ms", "exec-probe"))
 	events := []string{"start"}

@@ -52,7 +52,7 @@ func (c execCluster) mustRead(t *testing.T, alloc *nomadapi.Allocation, greeting
 	}
 }
 
-func (c execCluster) runExample(t *testing.T, wrapper string) *nomadapi.Allocation {
+func (c execCluster) runExample(t *testing.T, wrapper, variables string) *nomadapi.Allocation {
 	t.Helper()
 	example, err := os.ReadFile("../../examples/exec.nomad.hcl")
 	must.NoError(t, err)
@@ -61,7 +61,7 @@ func (c execCluster) runExample(t *testing.T, wrapper string) *nomadapi.Allocati
 	job, err := c.nomad.Client.Jobs().ParseHCLOpts(&nomadapi.JobsParseRequest{
 		// Nomad renews these JWTs before the first token is due.
 		JobHCL:       strings.ReplaceAll(string(example), `"1h"`, `"20s"`),
-		Variables:    fmt.Sprintf("consulhook = %q\nconsul = %q\nconsul_addr = %q\ncheck_every = \"500ms\"\n", wrapper, consul, c.proxy.Address),
+		Variables:    fmt.Sprintf("consulhook = %q\nconsul = %q\ncheck_every = \"500ms\"\n%s\n", wrapper, consul, variables),
 		Canonicalize: true,
 	})
 	must.NoError(t, err)
@@ -106,6 +106,24 @@ job "both" {
   }
 }`
 
+func TestExecExampleWithAConsulThatDemandsCertificates(t *testing.T) {
+	t.Parallel()
+	c := execCluster{consul: testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true})}
+	tls := c.consul.TLS
+	c.nomad = testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: c.consul.Address, ConsulToken: c.consul.NodeToken(t), ConsulTLS: tls})
+	for _, method := range []string{"nomad-workloads", "nomad-workloads-exec"} {
+		c.consul.Trust(t, testutil.Trust{Method: method, JWKSURL: c.nomad.JWKSURL()})
+	}
+	wrapper, err := exec.LookPath("consulhook")
+	must.NoError(t, err)
+	alloc := c.runExample(t, wrapper, fmt.Sprintf("consul_addr = %q\nconsul_cacert = %q\nconsul_client_cert = %q\nconsul_client_key = %q",
+		"https://"+c.consul.Address, tls.CAFile, tls.CertFile, tls.KeyFile))
+	c.mustRead(t, alloc, "over TLS")
+	must.Len(t, 2, c.consul.TokensOf(t, alloc.ID))
+	c.nomad.Stop(t, alloc)
+	must.SliceEmpty(t, c.consul.TokensOf(t, alloc.ID))
+}
+
 // TestExecOnNomad takes over a minute, which is the least TTL that Consul allows.
 func TestExecOnNomad(t *testing.T) {
 	t.Parallel()
@@ -120,7 +138,7 @@ func TestExecOnNomad(t *testing.T) {
 	wrapper, err := exec.LookPath("consulhook")
 	must.NoError(t, err)
 
-	alloc := c.runExample(t, wrapper)
+	alloc := c.runExample(t, wrapper, fmt.Sprintf("consul_addr = %q", c.proxy.Address))
 	c.mustRead(t, alloc, "at the start")
 	first := c.consul.TokensOf(t, alloc.ID)
 	must.Len(t, 2, first)

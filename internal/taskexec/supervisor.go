@@ -3,6 +3,7 @@ package taskexec
 import (
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 	"time"
 
@@ -48,7 +49,22 @@ func newSupervisor(options Options, delivery *delivery) *supervisor {
 		handovers: make(chan handover),
 		ended:     make(chan struct{}),
 	}
-	signal.Notify(s.signals, s.terminal.signalsToCatch()...)
+	// A signal is dropped when its channel is full, so each of these has its own.
+	stops := []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT}
+	for _, stop := range stops {
+		caught := make(chan os.Signal, signalBacklog)
+		signal.Notify(caught, stop)
+		go func() {
+			for range caught {
+				s.signals <- stop
+			}
+		}()
+	}
+	for _, other := range s.terminal.signalsToCatch() {
+		if !slices.Contains(stops, other) {
+			signal.Notify(s.signals, other)
+		}
+	}
 	return s
 }
 

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"os/signal"
 	"time"
 
 	"github.com/hashicorp/consul/api"
@@ -29,6 +28,8 @@ type Options struct {
 	Identity   string
 	JWTFile    string
 	AuthMethod string
+	// AuthMethodNamespace is the Consul namespace that holds the auth method.
+	AuthMethodNamespace string
 	// TokenFile, if set, holds the token in place of the environment.
 	TokenFile  string
 	OnRotate   Reaction
@@ -41,8 +42,9 @@ type Options struct {
 }
 
 // Run runs the command to its end, and returns the code to exit with. It takes
-// over this process's signals, standard streams and environment. A command
-// that cannot be started gives a [StartError].
+// over this process's signals, standard streams and environment for good: a late
+// signal must not end the process with another code. A command that cannot be
+// started gives a [StartError].
 func Run(options Options) (int, error) {
 	if _, err := exec.LookPath(options.Command[0]); err != nil {
 		return 0, &StartError{options.Command[0], err}
@@ -58,6 +60,10 @@ func Run(options Options) (int, error) {
 	if options.TokenFile == "" && !options.OnRotate.restarts() {
 		options.Logger.Warn("the command will never see a new token, since its environment cannot change; use --token-file or --on-rotate restart")
 	}
+	// The command keeps this variable. Consul's client would take it for the auth method's namespace.
+	if err := os.Setenv(api.HTTPNamespaceEnvName, options.AuthMethodNamespace); err != nil {
+		return 0, err
+	}
 	consul := api.DefaultConfig()
 	manager, err := consultoken.Open(consultoken.Config{
 		Clusters:   map[string]*api.Config{consultoken.DefaultCluster: consul},
@@ -70,7 +76,6 @@ func Run(options Options) (int, error) {
 	defer manager.Close()
 
 	s := newSupervisor(options, delivery)
-	defer signal.Stop(s.signals)
 	spec := identity.spec(options.AuthMethod)
 	keeper, err := manager.Keep(spec.Stamp.AllocID, identity, s.publish)
 	if err != nil {
