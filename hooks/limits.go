@@ -13,7 +13,7 @@ import (
 const MaxIdentities = 4096
 
 const (
-	maxJobIdentities = 40_000
+	maxJobIdentities = 25_000
 	maxNameBytes     = 1024
 	maxPlanTextMiB   = 16
 )
@@ -27,13 +27,16 @@ var (
 )
 
 // JobPlanner plans several allocations of a job under one set of limits, so that
-// the job's cost is bounded however many groups it has. The zero value is ready.
-// It is not safe for concurrent use.
+// the job's cost is bounded however many groups it has. It is not safe for
+// concurrent use.
 type JobPlanner struct {
-	budget     taskenv.Budget
+	budget     *taskenv.Budget
 	identities int
 	textBytes  int
 }
+
+// NewJobPlanner returns a planner that spends the budget, which may be shared.
+func NewJobPlanner(budget *taskenv.Budget) *JobPlanner { return &JobPlanner{budget: budget} }
 
 // Err returns the limit that the allocations so far have passed together, if any.
 func (j *JobPlanner) Err() error {

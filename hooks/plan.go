@@ -52,7 +52,7 @@ type Plan struct {
 // If any name cannot work, it refuses the whole plan with a [NameError]. It also
 // refuses an allocation that would take too much time or memory to plan.
 func Wanted(alloc *api.Allocation, node *api.Node) (Plan, error) {
-	return new(JobPlanner).Wanted(alloc, node)
+	return NewJobPlanner(new(taskenv.Budget)).Wanted(alloc, node)
 }
 
 // Wanted is like the function [Wanted], but the work of earlier calls counts
@@ -67,7 +67,7 @@ func (j *JobPlanner) Wanted(alloc *api.Allocation, node *api.Node) (Plan, error)
 
 // partialPlan returns the logins whose names can work, along with the refusal of the others.
 func partialPlan(alloc *api.Allocation, node *api.Node) (Plan, error) {
-	return new(JobPlanner).partialPlan(alloc, node)
+	return NewJobPlanner(new(taskenv.Budget)).partialPlan(alloc, node)
 }
 
 func (j *JobPlanner) partialPlan(alloc *api.Allocation, node *api.Node) (Plan, error) {
@@ -117,7 +117,7 @@ func (p *planner) add(s scope) error {
 			return err
 		}
 	}
-	templates := envTemplatesOf(s.task, &p.job.budget)
+	templates := envTemplatesOf(s.task, p.job.budget)
 	for _, service := range services {
 		if err := cmp.Or(p.addService(s, service, env, templates), p.job.Err()); err != nil {
 			return err

@@ -40,15 +40,15 @@ func (b *Budget) Spend(steps, bytes int) error {
 
 // admit checks the size of an environment before any of it is built.
 func (b *Budget) admit(s size) error {
-	// A refusal has its cost too, and the caller may go on to another group.
-	err := b.Spend(s.variables, int(min(s.bytes, MaxBytes)))
-	switch {
-	case s.variables > maxVariables:
-		return ErrTooManyVariables
-	case s.bytes > MaxBytes:
-		return ErrTooLarge
+	if s.variables <= maxVariables && s.bytes <= MaxBytes {
+		return b.Spend(0, int(s.bytes))
 	}
-	return err
+	// Measuring had its cost, and the caller may go on to another group.
+	_ = b.Spend(s.variables, 0)
+	if s.variables > maxVariables {
+		return ErrTooManyVariables
+	}
+	return ErrTooLarge
 }
 
 // size measures variables before they are expanded.

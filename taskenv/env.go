@@ -67,10 +67,15 @@ func (b *Budget) New(alloc *api.Allocation, node *api.Node) (Env, error) {
 	base := Env{shared: &allocation{
 		budget:    b,
 		node:      nodeValuesOf(alloc.Job, node),
-		builtins:  literalLayer(allocationBuiltins(alloc, group, node)),
+		builtins:  b.literalLayer(allocationBuiltins(alloc, group, node)),
 		meta:      groupMeta(alloc.Job, group),
 		resources: taskResources(alloc),
 	}}
+	for _, definitions := range base.shared.resources {
+		if err := b.Spend(len(definitions), 0); err != nil {
+			return Env{}, err
+		}
+	}
 	base.layers = []layer{base.shared.builtins}
 	env, err := base.withMeta(nil)
 	if err == nil && !slices.ContainsFunc(base.shared.meta, definition.hasReference) {
@@ -106,7 +111,7 @@ func (e Env) WithTask(task *api.Task) (Env, error) {
 	if err := e.shared.budget.admit(own); err != nil {
 		return Env{}, err
 	}
-	e.layers = []layer{e.shared.builtins, literalLayer(builtins)}
+	e.layers = []layer{e.shared.builtins, e.budget().literalLayer(builtins)}
 	e, err := e.withMeta(task.Meta)
 	if err != nil {
 		return Env{}, err
@@ -124,8 +129,12 @@ func (e Env) withMeta(taskMeta map[string]string) (Env, error) {
 	meta := slices.Concat(e.shared.meta, metaDefinitions(taskMeta))
 	room := MaxBytes
 	for i := range meta {
+		if !meta[i].hasReference() {
+			continue
+		}
 		name, err := e.budget().substitute(meta[i].name, room, e.findAsDefined)
 		if err != nil {
+			_ = e.budget().Spend(len(meta), 0) // The caller may go on to another group.
 			return Env{}, err
 		}
 		meta[i].name, room = name, room-len(name)

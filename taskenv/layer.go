@@ -1,6 +1,7 @@
 package taskenv
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -39,32 +40,34 @@ func newLayer(size int) layer {
 	return layer{defined: make(map[string]*variable, size), exported: make(map[string]*variable, size)}
 }
 
-// literalLayer holds values that Nomad never expands.
-func literalLayer(definitions []definition) layer {
+// literalLayer holds values as they are written.
+func (b *Budget) literalLayer(definitions []definition) layer {
 	l := newLayer(len(definitions))
 	for _, d := range definitions {
 		v := &variable{name: exportedName(d.name), value: d.text}
+		if replaced := l.defined[d.name]; replaced != nil {
+			l.bytes -= len(replaced.name) + len(replaced.value)
+		}
 		l.defined[d.name], l.exported[v.name] = v, v
 		l.bytes += len(v.name) + len(v.value)
 	}
+	_ = b.Spend(len(definitions), l.bytes) // Every environment ends in withLayer, which checks.
 	return l
 }
 
 // withLayer expands definitions and puts them on top of e.
 func (e Env) withLayer(definitions []definition) (Env, error) {
-	r := resolver{below: e, layer: newLayer(len(definitions)), pending: make(map[string]string, len(definitions)), room: MaxBytes}
+	r := resolver{below: e, room: MaxBytes}
 	for _, l := range e.layers {
 		r.room -= l.bytes
 	}
-	for _, d := range definitions {
-		r.pending[d.name] = d.text
+	if slices.ContainsFunc(definitions, definition.hasReference) {
+		r.resolveAll(definitions)
+	} else if r.layer = e.budget().literalLayer(definitions); r.layer.bytes > r.room {
+		r.err = ErrTooLarge
 	}
-	for _, d := range definitions {
-		v := r.resolve(d.name)
-		if r.err != nil {
-			return Env{}, r.err
-		}
-		r.layer.exported[v.name] = v
+	if err := cmp.Or(r.err, e.budget().Spend(1, 0)); err != nil {
+		return Env{}, err
 	}
 	e.layers = append(slices.Clip(e.layers), r.layer)
 	return e, nil
@@ -78,6 +81,21 @@ type resolver struct {
 	room    int
 	// err is the first limit that was passed.
 	err error
+}
+
+func (r *resolver) resolveAll(definitions []definition) {
+	r.err = r.below.budget().Spend(len(definitions), 0)
+	r.layer, r.pending = newLayer(len(definitions)), make(map[string]string, len(definitions))
+	for _, d := range definitions {
+		r.pending[d.name] = d.text
+	}
+	for _, d := range definitions {
+		v := r.resolve(d.name)
+		if r.err != nil {
+			return
+		}
+		r.layer.exported[v.name] = v
+	}
 }
 
 // resolve returns the layer's variable, or nil if it has none by that name. A

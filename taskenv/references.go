@@ -68,9 +68,11 @@ type Trace struct {
 func (e Env) Trace(s string) Trace {
 	var trace Trace
 	seen := map[*variable]bool{}
+	// Visiting a variable and sorting its name cost about as much as defining three.
+	const steps = 3
 	var visit func(*variable)
 	visit = func(v *variable) {
-		if v == nil || e.budget().Spend(1, len(v.name)) != nil || seen[v] {
+		if v == nil || e.budget().Spend(steps, len(v.name)) != nil || seen[v] {
 			return
 		}
 		seen[v] = true

@@ -50,17 +50,17 @@ func costlyJobs() []costlyJob {
 	// NOMAD_META_M is 2 MiB.
 	bigMeta := `"Meta":{"K":"` + x(2048) + `","M":"` + strings.Repeat("${NOMAD_META_K}", 1024) + `"},`
 	chain := func(n int) string { return `"Env":{` + numbered(n, `"V#":"${V+}"`) + fmt.Sprintf(`,"V%d":"end"},`, n) }
-	templates := func(tasks int, text string) string {
-		return groupJSON(`"Tasks":[` + numbered(tasks, `{"Name":"t#","Templates":[{"EmbeddedTmpl":"`+text+`"}]}`) + `]`)
+	templates := func(groups int, text string) string {
+		return jobJSON("", numbered(groups, `{"Name":"g#","Tasks":[{"Name":"t","Consul":{},"Templates":[{"EmbeddedTmpl":"`+text+`"}]}]}`))
 	}
 	return []costlyJob{
 		{"20,000 groups", "", func() string { return jobJSON("", numbered(20_000, plainGroup)) }},
-		{"40,000 identities", "", func() string {
-			return jobJSON("", numbered(10, `{"Name":"g#","Services":[`+numbered(4000, `{"Name":"s#-${NOMAD_DC}"}`)+`]}`))
+		{"24,000 identities", "", func() string {
+			return jobJSON("", numbered(6, `{"Name":"g#","Services":[`+numbered(4000, `{"Name":"s#-${NOMAD_DC}"}`)+`]}`))
 		}},
-		{"99,000 groups with nothing", "", func() string { return jobJSON("", numbered(99_000, `{"Name":"g#"}`)) }},
-		{"99,000 tasks", "", func() string {
-			return groupJSON(`"Services":[{"Name":"s"}],"Tasks":[` + numbered(99_000, `{"Name":"t#"}`) + `]`)
+		{"79,000 groups with nothing", "", func() string { return jobJSON("", numbered(79_000, `{"Name":"g#"}`)) }},
+		{"79,000 tasks", "", func() string {
+			return groupJSON(`"Services":[{"Name":"s"}],"Tasks":[` + numbered(79_000, `{"Name":"t#"}`) + `]`)
 		}},
 		{"1,000 groups under 200 meta keys", "", func() string {
 			return jobJSON(`"Meta":{`+numbered(200, `"key#":"value"`)+`},`, numbered(1000, `{"Name":"g#","Tasks":[{"Name":"t","Services":[{"Name":"s#"}]}]}`))
@@ -74,20 +74,24 @@ func costlyJobs() []costlyJob {
 		{"unprintable variables", "", func() string {
 			return groupJSON(`"Tasks":[{"Name":"t","Env":{"A":"` + strings.Repeat(`\u0001`, 4000) + `","B":"` + strings.Repeat("${A}", 1000) + `"}}]`)
 		}},
-		{"a million fields", "", func() string {
-			return groupJSON(`"Tasks":[{"Name":"t","Config":{` + numbered(800_000, `"#":1`) + `,"maps":[` + numbered(190_000, `{"":1}`) + `]}}]`)
+		{"590,000 fields", "", func() string {
+			return groupJSON(`"Tasks":[{"Name":"t","Config":{` + numbered(450_000, `"#":1`) + `,"maps":[` + numbered(140_000, `{"":1}`) + `]}}]`)
 		}},
-		{"199,000 null checks", "", func() string {
-			return groupJSON(`"Meta":{},"Tasks":[{"Name":"t","Config":{` + numbered(990_000, `"#":1`) + `}}],"Services":[{"Name":"s","Checks":[` + numbered(199_000, `null`) + `]}]`)
+		{"149,000 null checks", "", func() string {
+			return groupJSON(`"Meta":{},"Tasks":[{"Name":"t","Config":{` + numbered(590_000, `"#":1`) + `}}],"Services":[{"Name":"s","Checks":[` + numbered(149_000, `null`) + `]}]`)
+		}},
+		{"all at once", "", func() string {
+			return jobJSON(`"Meta":{`+numbered(8, `"k#":""`)+`},`, numbered(20_000, plainGroup)+
+				`,{"Name":"last","Tasks":[{"Name":"t","Config":{`+numbered(480_000, `"#":1`)+`},"Templates":[`+numbered(4, `{"EmbeddedTmpl":"`+strings.Repeat("{{1}}", 100_000)+`"}`)+`]}]}`)
 		}},
 		{"one huge template", "", func() string { return templates(1, strings.Repeat("{{1}}", 3_000_000)) }},
-		{"many large templates", "", func() string { return templates(16, strings.Repeat("{{1}}", 200_000)) }},
-		{"60,000 templates", "", func() string { return templates(60_000, `{{key \"#\"}}`) }},
-		{"many reads in templates", "", func() string { return templates(16, numbered(50_000, `{{key \"#\"}}`)) }},
-		{"deep templates", "", func() string { return templates(16, strings.Repeat("{{if 1}}", 125_000)) }},
-		{"long pipes in templates", "", func() string { return templates(16, "{{1"+strings.Repeat("|key", 200_000)+"}}") }},
+		{"many large templates", "", func() string { return templates(16, strings.Repeat("{{1}}", 100_000)) }},
+		{"20,000 templates", "", func() string { return templates(20_000, `{{key \"#\"}}`) }},
+		{"many reads in templates", "", func() string { return templates(16, numbered(30_000, `{{key \"#\"}}`)) }},
+		{"deep templates", "", func() string { return templates(16, strings.Repeat("{{if 1}}", 65_000)) }},
+		{"long pipes in templates", "", func() string { return templates(16, "{{1"+strings.Repeat("|key", 130_000)+"}}") }},
 		{"many variables in templates", "", func() string {
-			return templates(16, strings.Repeat("{{$a:=1}}", 50_000)+"{{$b:=1}}"+strings.Repeat("{{$b}}", 80_000))
+			return templates(16, strings.Repeat("{{$a:=1}}", 3500)+"{{$b:=1}}"+strings.Repeat("{{$b}}", 4500))
 		}},
 
 		{"100 port labels of 2 MiB", "add up to more than the limit", func() string {
@@ -117,8 +121,8 @@ func costlyJobs() []costlyJob {
 		{"20,000 groups under much meta", tooManySteps, func() string {
 			return jobJSON(`"Meta":{`+numbered(70_000, `"k#":""`)+`},`, numbered(20_000, plainGroup))
 		}},
-		{"900,000 meta keys to dispatch", "more variables than the limit", func() string {
-			return jobJSON(`"ParameterizedJob":{},"Meta":{`+numbered(900_000, `"#":""`)+`},`, numbered(100, plainGroup))
+		{"590,000 meta keys to dispatch", "more variables than the limit", func() string {
+			return jobJSON(`"ParameterizedJob":{},"Meta":{`+numbered(590_000, `"#":""`)+`},`, numbered(100, plainGroup))
 		}},
 		{"references times templates", tooManySteps, func() string {
 			return groupJSON(`"Tasks":[{"Name":"t","Env":{` + numbered(4000, `"V#":"s#"`) + `},"Services":[` + numbered(4000, `{"Name":"${V#}"}`) +

@@ -12,8 +12,8 @@ import (
 // A file's size does not bound its cost: the two bytes of {} decode to a task of
 // 400, and a few lines of HCL can loop.
 const (
-	maxItems  = 200_000
-	maxFields = 1_000_000
+	maxItems  = 150_000
+	maxFields = 600_000
 
 	maxParserCPU       = 3 * time.Second
 	maxParserMemoryMiB = 320

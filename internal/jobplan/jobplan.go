@@ -32,6 +32,8 @@ type Group struct {
 	Logins []hooks.Login
 	// Warnings are about its names. They name the group if the job has several.
 	Warnings []string
+
+	skipsTemplates bool
 }
 
 // Spec returns the group as the job has it.
@@ -79,7 +81,9 @@ func ForAllocation(alloc *api.Allocation, node *api.Node) (Result, error) {
 	if alloc.NodeID != "" && alloc.NodeID != node.ID {
 		wanted.Warnings = append(wanted.Warnings, fmt.Sprintf("the allocation is placed on node %s, not on %s", alloc.NodeID, node.ID))
 	}
-	return Result{Node: node, Groups: []Group{{alloc, wanted.Logins, wanted.Warnings}}}, nil
+	result := Result{Node: node, Groups: []Group{{Alloc: alloc, Logins: wanted.Logins, Warnings: wanted.Warnings}}}
+	result.limitTemplates()
+	return result, nil
 }
 
 // maxRefusals limits the groups, and the services of one group, that an error lists.
@@ -90,13 +94,14 @@ const maxRefusals = 20
 // node if it is nil.
 func ForJob(job *api.Job, node *api.Node) (Result, error) {
 	result := Result{sampler: newSampler(job, node), written: writtenIdentities(job)}
-	if err := submit.Register(job); err != nil {
+	var budget taskenv.Budget
+	if err := submit.RegisterWithin(job, &budget); err != nil {
 		return Result{}, err
 	}
-	if err := result.sampler.findNodeVariables(); err != nil {
+	if err := result.sampler.findNodeVariables(&budget); err != nil {
 		return Result{}, err
 	}
-	shown, other := result.sampler.placement(0), result.sampler.placement(1)
+	shown, other := result.sampler.placement(0, &budget), result.sampler.placement(1, &budget)
 	result.Node = shown.node
 	var refusals []error
 	for _, group := range job.TaskGroups {
@@ -115,13 +120,17 @@ func ForJob(job *api.Job, node *api.Node) (Result, error) {
 	if err := errors.Join(refusals...); err != nil {
 		return Result{}, err
 	}
+	result.limitTemplates()
 	return result, nil
 }
 
 // On plans a group of a result of [ForJob] again, on a real node.
 func (r Result) On(g Group, node *api.Node) (Group, error) {
 	r.sampler.node = node
-	return r.place(g.Spec(), r.sampler.placement(0), r.sampler.placement(1))
+	var budget taskenv.Budget
+	placed, err := r.place(g.Spec(), r.sampler.placement(0, &budget), r.sampler.placement(1, &budget))
+	placed.skipsTemplates = g.skipsTemplates
+	return placed, err
 }
 
 // place plans a group twice. A name depends on a sample exactly if another sample changes it.
@@ -135,7 +144,10 @@ func (r Result) place(group *api.TaskGroup, shown, other placement) (Group, erro
 		return Group{}, fmt.Errorf("%s%w", prefix, err)
 	}
 	planned.Logins = wanted.Logins
-	otherWanted, err := other.planner.Wanted(other.alloc(group), other.node)
+	otherWanted := wanted
+	if slices.ContainsFunc(wanted.Logins, func(login hooks.Login) bool { return len(login.Variables) > 0 }) {
+		otherWanted, err = other.planner.Wanted(other.alloc(group), other.node)
+	}
 	if limit := other.planner.Err(); limit != nil {
 		return Group{}, fmt.Errorf("%s%w", prefix, limit)
 	}

@@ -54,8 +54,8 @@ func (p placement) alloc(group *api.TaskGroup) *api.Allocation {
 	return alloc
 }
 
-func (s sampler) placement(variant int) placement {
-	p := placement{variant: variant, job: new(*s.job), node: s.node, planner: new(hooks.JobPlanner)}
+func (s sampler) placement(variant int, budget *taskenv.Budget) placement {
+	p := placement{variant: variant, job: new(*s.job), node: s.node, planner: hooks.NewJobPlanner(budget)}
 	if !s.ownRegion {
 		p.job.Region = new(p.pick(api.GlobalRegion, "region"))
 	}
@@ -75,7 +75,7 @@ func (p placement) launchChild() {
 		return
 	case job.ParameterizedJob != nil:
 		suffix = "/dispatch-" + suffix + "-" + p.id("dispatch")[:8]
-		meta := map[string]string{}
+		meta := make(map[string]string, len(job.Meta))
 		maps.Copy(meta, job.Meta)
 		for _, key := range slices.Concat(job.ParameterizedJob.MetaRequired, job.ParameterizedJob.MetaOptional) {
 			meta[key] = p.pick(cmp.Or(meta[key], p.word()), p.word())
@@ -124,9 +124,8 @@ const maxNodeVariables = 100_000
 
 // findNodeVariables leaves constraints out: they test attributes, such as
 // consul.partition, that the hook must not take for real.
-func (s *sampler) findNodeVariables() error {
+func (s *sampler) findNodeVariables(budget *taskenv.Budget) error {
 	s.nodeVariables = map[string]bool{}
-	var budget taskenv.Budget
 	for _, text := range textsOutsideConstraints(s.job) {
 		if !strings.Contains(text, "${attr.") && !strings.Contains(text, "${meta.") {
 			continue

@@ -36,7 +36,7 @@ func TemplatesOf(group *api.TaskGroup) (all []Templates) {
 		for _, template := range present(task.Templates) {
 			reads, err := jobtemplate.Reads(template)
 			if err != nil {
-				t.Unread = append(t.Unread, fmt.Errorf("the template for %q cannot be read: %w", *cmp.Or(template.DestPath, new("")), err))
+				t.Unread = append(t.Unread, fmt.Errorf("the template for %.300q cannot be read: %w", *cmp.Or(template.DestPath, new("")), err))
 			}
 			t.Reads = append(t.Reads, reads...)
 		}
@@ -47,19 +47,48 @@ func TemplatesOf(group *api.TaskGroup) (all []Templates) {
 	return all
 }
 
+// Templates is [TemplatesOf] for a planned group. It returns none once the job's
+// templates have passed their limit, and the plan then has a warning.
+func (g Group) Templates() []Templates {
+	if g.skipsTemplates {
+		return nil
+	}
+	return TemplatesOf(g.Spec())
+}
+
+const maxTemplatesMiB = 2
+
+// limitTemplates marks the groups whose templates would take too long to check.
+func (r Result) limitTemplates() {
+	var size int64
+	for i := range r.Groups {
+		g := &r.Groups[i]
+		for _, task := range present(g.Spec().Tasks) {
+			for _, template := range present(task.Templates) {
+				size += jobtemplate.Size(template)
+			}
+		}
+		g.skipsTemplates = size > maxTemplatesMiB<<20
+		if g.skipsTemplates && (i == 0 || !r.Groups[i-1].skipsTemplates) {
+			g.Warnings = append(g.Warnings, fmt.Sprintf("%stemplates are not checked from this group on: the job's templates are over the limit of %d MiB",
+				r.prefix(g.Alloc.TaskGroup), maxTemplatesMiB))
+		}
+	}
+}
+
 // TaskLogin returns the index of a task's own login, or -1 if it has none.
 func (g Group) TaskLogin(task string) int {
 	return slices.IndexFunc(g.Logins, func(login hooks.Login) bool { return login.Kind == widmgr.KindTask && login.Task == task })
 }
 
 func (g Group) templateWarnings(nomadVersion string) (warnings []string) {
-	for _, t := range TemplatesOf(g.Spec()) {
+	for _, t := range g.Templates() {
 		if len(t.Reads) > 0 && g.TaskLogin(t.Task) < 0 {
-			warnings = append(warnings, fmt.Sprintf("%s: task %q: %s; %s", TemplateNoToken, t.Task, t.WithoutIdentity(nomadVersion), AddConsulBlock))
+			warnings = append(warnings, fmt.Sprintf("%s: task %.300q: %s; %s", TemplateNoToken, t.Task, t.WithoutIdentity(nomadVersion), AddConsulBlock))
 		}
 		for _, err := range t.Unread {
 			if !errors.Is(err, jobtemplate.ErrNotInJob) {
-				warnings = append(warnings, fmt.Sprintf("task %q: %v", t.Task, err))
+				warnings = append(warnings, fmt.Sprintf("task %.300q: %.1000v", t.Task, err))
 			}
 		}
 	}

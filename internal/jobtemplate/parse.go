@@ -2,9 +2,11 @@
 package jobtemplate
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"text/template/parse"
 
 	"github.com/hashicorp/nomad/api"
@@ -13,14 +15,31 @@ import (
 // ErrNotInJob reports a template whose text is in a file on the node.
 var ErrNotInJob = errors.New("its text is in a file that only the task's node has")
 
+const maxKiB = 512
+
+// Size measures what a template costs to check, in bytes of ordinary template text.
+func Size(template *api.Template) int64 {
+	const least = 512
+	text := valueOf(template.EmbeddedTmpl)
+	if !strings.Contains(text, cmp.Or(valueOf(template.LeftDelim), "{{")) {
+		return least
+	}
+	// The parser searches all the variables so far for each use of one.
+	searches := int64(strings.Count(text, "=")) * int64(strings.Count(text, "$"))
+	return max(least, int64(len(text))+searches/64)
+}
+
 // Reads returns the calls of a template that read Consul, in order and without repeats.
 func Reads(template *api.Template) ([]Read, error) {
 	text := valueOf(template.EmbeddedTmpl)
 	if text == "" && valueOf(template.SourcePath) != "" {
 		return nil, ErrNotInJob
 	}
+	if Size(template) > maxKiB<<10 {
+		return nil, fmt.Errorf("it is over the limit of %d KiB for one template", maxKiB)
+	}
 	const root = "data"
-	w := walker{defined: map[string]*parse.Tree{}, visited: map[visit]bool{}, found: map[string]int{}}
+	w := walker{defined: map[string]*parse.Tree{}, visited: map[visit]bool{}, found: map[string]int{}, quotable: 4 * len(text)}
 	tree := parse.New(root)
 	// The functions are Nomad's, and differ by version.
 	tree.Mode = parse.SkipFuncCheck
@@ -45,6 +64,9 @@ type walker struct {
 	reads   []Read
 	// found maps each call to its index in reads.
 	found map[string]int
+	// quotable is how many more bytes of computed arguments the reads may show.
+	// Nested calls repeat each other's text.
+	quotable int
 }
 
 type visit struct {
@@ -133,7 +155,11 @@ func (w *walker) call(name string, arguments []parse.Node, conditional bool) {
 	case !readsConsul:
 		w.include(argument, conditional)
 	case !known:
-		shown := arguments[0].String()
+		shown := "..."
+		if w.quotable > 0 {
+			shown = arguments[0].String()
+			w.quotable -= len(shown)
+		}
 		if _, nested := arguments[0].(*parse.PipeNode); nested {
 			shown = "(" + shown + ")"
 		}

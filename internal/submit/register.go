@@ -20,14 +20,17 @@ import (
 // Register changes the job as a server with default identities does: it sets
 // defaults, settles service names, and adds Connect's tasks and the implicit
 // identities. A job that a server has stored comes out unchanged.
-func Register(job *api.Job) error {
+func Register(job *api.Job) error { return RegisterWithin(job, new(taskenv.Budget)) }
+
+// RegisterWithin is like [Register], and spends the given budget.
+func RegisterWithin(job *api.Job, budget *taskenv.Budget) error {
 	if err := validate(job); err != nil {
 		return err
 	}
 	setDefault(&job.Name, *job.ID)
 	setDefault(&job.Namespace, api.DefaultNamespace)
 	setDefault(&job.Region, api.GlobalRegion)
-	r := registration{job: job}
+	r := registration{job: job, budget: budget}
 	for _, group := range job.TaskGroups {
 		if err := r.settleNames(group); err != nil {
 			return fmt.Errorf("group %.300q: %w", *group.Name, err)
@@ -43,7 +46,7 @@ func Register(job *api.Job) error {
 }
 
 const (
-	maxParts    = 100_000
+	maxParts    = 80_000
 	maxNamesMiB = 16
 )
 
@@ -55,7 +58,7 @@ var (
 // registration is a job on its way through [Register], and what it has cost so far.
 type registration struct {
 	job       *api.Job
-	budget    taskenv.Budget
+	budget    *taskenv.Budget
 	nameBytes int
 }
 

@@ -1,0 +1,64 @@
+package jobplan_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/internal/jobplan"
+)
+
+// jobOfGroups returns a job whose groups each have one task, with a service of that name.
+func jobOfGroups(groups int, service string, templates ...string) *api.Job {
+	job := &api.Job{ID: new("shop")}
+	for i := range groups {
+		task := &api.Task{Name: "app", Services: []*api.Service{{Name: service}}}
+		for _, text := range templates {
+			task.Templates = append(task.Templates, &api.Template{EmbeddedTmpl: &text})
+		}
+		job.TaskGroups = append(job.TaskGroups, &api.TaskGroup{Name: new(fmt.Sprint("g", i)), Tasks: []*api.Task{task}})
+	}
+	return job
+}
+
+func TestAJobThatCostsTooMuchInSumIsRefused(t *testing.T) {
+	t.Parallel()
+	repeated, muchMeta, manyAttributes := jobOfGroups(1, strings.Repeat("${JOB}", 50_000)), jobOfGroups(1000, "web"), jobOfGroups(1, "web")
+	repeated.Name = new(strings.Repeat("x", 1000))
+	muchMeta.Meta = map[string]string{"text": strings.Repeat("x", 1<<20)}
+	var references strings.Builder
+	for i := range 100_001 {
+		fmt.Fprintf(&references, "${attr.%d}", i)
+	}
+	manyAttributes.Meta = map[string]string{"all": references.String()}
+	for limit, job := range map[string]*api.Job{
+		"add up to more than the limit of 16 MiB":        repeated,
+		"more steps than the limit":                      muchMeta,
+		"more node variables than the limit":             manyAttributes,
+		"more groups, tasks and services than the limit": jobOfGroups(27_000, "web"),
+		"planning stopped after 20 refused groups":       jobOfGroups(21, "${nope}"),
+	} {
+		_, err := jobplan.ForJob(job, nil)
+		must.ErrorContains(t, err, limit)
+	}
+}
+
+func TestTemplatesPastTheirLimitsGetAWarning(t *testing.T) {
+	t.Parallel()
+	warningsOf := func(job *api.Job) []string {
+		result, err := jobplan.ForJob(job, nil)
+		must.NoError(t, err)
+		return result.Warnings()
+	}
+	padded := func(kiB int) string { return `{{ key "a" }}` + strings.Repeat(" ", kiB<<10) }
+	must.StrContains(t, warningsOf(jobOfGroups(1, "web", padded(512)))[0], "over the limit of 512 KiB")
+	must.SliceEmpty(t, warningsOf(jobOfGroups(1, "web", strings.Repeat("plain text", 1<<20))))
+
+	warnings := warningsOf(jobOfGroups(8, "web", padded(500)))
+	must.Len(t, 5, warnings)
+	must.StrContains(t, warnings[3], jobplan.TemplateNoToken)
+	must.StrContains(t, warnings[4], `group "g4": templates are not checked from this group on`)
+}
