@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build tools demo test bench lint dist install-check
+.PHONY: build tools demo test bench lint api-check dist install-check
 
 build:
 	go build -o bin/ ./cmd/consulhook
@@ -28,6 +28,10 @@ lint:
 	go build ./...
 	go vet ./...
 	.tools/bin/golangci-lint run ./...
+
+api-check:
+	@scripts/install-tools.sh apidiff
+	scripts/check-api.sh
 
 # Only tracked files are shipped: trying an example can leave secrets beside it.
 dist: export VERSION ?= $(shell git describe --tags --always --dirty)
