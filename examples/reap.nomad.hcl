@@ -1,14 +1,42 @@
-# Runs `consulhook reap` for good. It needs consulhook on the node, and the two
-# policies in examples/reap/; docs/reap.md has the commands that set them up.
+# Keeps `consulhook reap` running. It needs consulhook on the node, and a
+# namespace, two policies and a token: docs/reap.md has the commands for those.
 #
 # It only reports until you run it with -var apply=true.
+
+# reap's Consul token can make any other token, and whoever may submit a job in
+# this namespace can read it. Run nothing else there.
+variable "namespace" {
+  default = "consulhook"
+}
+
+# With `bootstrap --confine-services`, this must begin with the namespace's prefix.
+variable "service" {
+  default = "consulhook-reap"
+}
 
 variable "consulhook" {
   default = "consulhook"
 }
 
+# For TLS, begin the address with https://, and give the files' paths on the node.
 variable "consul_addr" {
   default = "127.0.0.1:8500"
+}
+
+variable "consul_cacert" {
+  default = ""
+}
+
+variable "consul_client_cert" {
+  default = ""
+}
+
+variable "consul_client_key" {
+  default = ""
+}
+
+variable "consul_tls_server_name" {
+  default = ""
 }
 
 variable "apply" {
@@ -22,7 +50,12 @@ variable "sole_cluster" {
   default = false
 }
 
-# This must outlast the longest shutdown of any job.
+variable "auth_methods" {
+  type    = list(string)
+  default = ["nomad-workloads", "nomad-workloads-exec"]
+}
+
+# This must be longer than the longest shutdown of any job.
 variable "grace" {
   default = "2m"
 }
@@ -31,11 +64,21 @@ variable "watch" {
   default = "5m"
 }
 
+# The deployment fails unless a pass succeeds within this time. A pass that
+# finds something dead takes longer than the grace.
+variable "healthy_deadline" {
+  default = "15m"
+}
+
 job "consulhook-reap" {
+  namespace = var.namespace
+
   group "reap" {
-    # An outage of Consul or Nomad fails the check, but is no fault of a new version.
     update {
-      health_check = "task_states"
+      health_check      = "checks"
+      min_healthy_time  = "1s"
+      healthy_deadline  = var.healthy_deadline
+      progress_deadline = "0"
     }
 
     network {
@@ -43,14 +86,24 @@ job "consulhook-reap" {
     }
 
     service {
-      name = "consulhook-reap"
+      name = var.service
       port = "metrics"
 
       check {
+        name     = "a pass has succeeded"
         type     = "http"
-        path     = "/health"
-        interval = "30s"
-        timeout  = "5s"
+        path     = "/ready"
+        interval = "2s"
+        timeout  = "2s"
+      }
+
+      check {
+        name      = "the latest pass did not fail"
+        type      = "http"
+        path      = "/health"
+        interval  = "30s"
+        timeout   = "5s"
+        on_update = "ignore"
       }
     }
 
@@ -61,6 +114,7 @@ job "consulhook-reap" {
         command = var.consulhook
         args = [
           "reap", "--apply=${var.apply}", "--sole-cluster=${var.sole_cluster}",
+          "--auth-method", join(",", var.auth_methods),
           "--grace", var.grace, "--watch", var.watch,
           "--metrics-addr", "${NOMAD_ADDR_metrics}",
         ]
@@ -73,9 +127,14 @@ job "consulhook-reap" {
       }
 
       env {
+        # This socket needs no certificate, even if Nomad demands one elsewhere.
         NOMAD_ADDR             = "unix://${NOMAD_SECRETS_DIR}/api.sock"
         CONSUL_HTTP_ADDR       = var.consul_addr
         CONSUL_HTTP_TOKEN_FILE = "${NOMAD_SECRETS_DIR}/reap.token"
+        CONSUL_CACERT          = var.consul_cacert
+        CONSUL_CLIENT_CERT     = var.consul_client_cert
+        CONSUL_CLIENT_KEY      = var.consul_client_key
+        CONSUL_TLS_SERVER_NAME = var.consul_tls_server_name
       }
 
       template {

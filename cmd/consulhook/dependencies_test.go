@@ -43,3 +43,35 @@ func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
 		}
 	}
 }
+
+// commandPackages holds the package in internal/ of each command that has one.
+var commandPackages = map[string]string{
+	"bootstrap": "bootstrap", "doctor": "doctor", "exec": "taskexec", "plan": "plan",
+	"proxy": "proxy", "reap": "reap", "run": "follow", "smoke": "smoke",
+}
+
+// What two commands need belongs in a package below both.
+func TestNoCommandImportsAnother(t *testing.T) {
+	t.Parallel()
+	const internal = "github.com/consulhook/consulhook/internal/"
+	commandOf := func(path string) string {
+		for command, name := range commandPackages {
+			if strings.HasPrefix(path+"/", internal+name+"/") {
+				return command
+			}
+		}
+		return ""
+	}
+	for _, system := range []string{"linux", "darwin", "windows"} {
+		list := exec.Command("go", "list", "-f", `{{range .Imports}}{{println $.ImportPath .}}{{end}}`, internal+"...")
+		list.Env, list.Stderr = append(os.Environ(), "GOOS="+system), t.Output()
+		imports, err := list.Output()
+		must.NoError(t, err)
+		must.StrContains(t, string(imports), internal+"reap "+internal+"consul\n")
+		for line := range strings.Lines(string(imports)) {
+			importer, path, _ := strings.Cut(strings.TrimSpace(line), " ")
+			command := commandOf(path)
+			test.True(t, command == "" || command == commandOf(importer), test.Sprintf("on %s, %s imports %s, which is %s's", system, importer, path, command))
+		}
+	}
+}

@@ -1,10 +1,8 @@
 package main
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"net"
 	"net/http"
@@ -13,21 +11,30 @@ import (
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/spf13/cobra"
+	"golang.org/x/time/rate"
 
-	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/reap"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
-// shortGrace is Nomad's default max_kill_timeout.
-const shortGrace = 30 * time.Second
+const (
+	// shortGrace is Nomad's default max_kill_timeout.
+	shortGrace = 30 * time.Second
+	// consulLeeway is how early Consul accepts a JWT by default.
+	consulLeeway = time.Minute
+)
 
 type reapFlags struct {
 	reap.Config
-	watch       time.Duration
+	watch, wait time.Duration
 	metricsAddr string
 	asJSON      bool
+	// warned holds the warnings of the latest pass, which --watch does not repeat.
+	warned []string
 }
 
 func newReapCommand() *cobra.Command {
@@ -38,12 +45,14 @@ func newReapCommand() *cobra.Command {
 		Long: `Find the Consul tokens and service instances that dead allocations left behind,
 and say of each why it goes or stays. Nothing is removed without --apply.
 
-An allocation must be dead at two looks, --grace apart. A purged job's
-allocations vanish from Nomad while their tasks still run, so --grace must
-outlast your longest shutdown.
+reap first proves that the Nomad at NOMAD_ADDR uses this Consul. It then looks
+at both twice, --grace apart, and removes only what was dead both times. A
+purged job's allocations vanish from Nomad while their tasks still run, so
+--grace must be longer than your longest shutdown.
 
-Consul's token needs acl, node and service write (read, for a report). Nomad's
-needs read-job on every namespace and node read, in every region.`,
+The Consul token needs write on acl and on every node and service (read is
+enough for a report). The Nomad token needs read-job on every namespace and
+read on nodes, in every region.`,
 		Example: `  consulhook reap
   consulhook reap --apply --grace 10m
   consulhook reap --apply --sole-cluster --watch 5m --metrics-addr 127.0.0.1:9464`,
@@ -52,13 +61,15 @@ needs read-job on every namespace and node read, in every region.`,
 	}
 	set := cmd.Flags()
 	set.BoolVar(&flags.Apply, "apply", false, "remove what is dead, instead of only reporting it")
-	set.DurationVar(&flags.Grace, "grace", 2*time.Minute, "time between the two looks; must outlast the longest shutdown")
-	set.BoolVar(&flags.SoleCluster, "sole-cluster", false, "assert that no other Nomad cluster uses this Consul; needed for stock Nomad's tokens")
-	set.StringSliceVar(&flags.AuthMethods, "auth-method", reap.DefaultAuthMethods(), "look at the tokens of this auth `method`; repeatable")
+	set.DurationVar(&flags.Grace, "grace", 2*time.Minute, "time between the two looks; must be longer than the longest shutdown")
+	set.DurationVar(&flags.ClockMargin, "clock-margin", 10*time.Minute, "a token of stock Nomad that is this much older than an allocation cannot be that allocation's")
+	set.BoolVar(&flags.SoleCluster, "sole-cluster", false, "assert that no other Nomad cluster uses this Consul; needed for stock Nomad's tokens before 2.0.5")
+	set.StringSliceVar(&flags.AuthMethods, "auth-method", consul.DefaultAuthMethods(), "look at the tokens of this auth `method`; repeatable")
 	set.IntVar(&flags.MaxDeletes, "max-deletes", 1000, "most removals in one pass; 0 for no limit")
 	set.Float64Var(&flags.Rate, "rate", 100, "most removals in a second; 0 for no limit")
 	set.DurationVar(&flags.watch, "watch", 0, "repeat, with this pause between passes")
-	set.StringVar(&flags.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
+	set.DurationVar(&flags.wait, "wait", 30*time.Second, "how long to repeat a request that fails for a temporary reason")
+	set.StringVar(&flags.metricsAddr, "metrics-addr", "", "serve /metrics, /health and /ready on this `host:port`")
 	set.BoolVar(&flags.asJSON, "json", false, "print one JSON document; with --watch, one line for each pass")
 	return cmd
 }
@@ -67,6 +78,10 @@ func (f *reapFlags) validate(cmd *cobra.Command) error {
 	switch {
 	case f.Grace < 0:
 		return usageError("--grace cannot be negative")
+	case f.ClockMargin < 0:
+		return usageError("--clock-margin cannot be negative")
+	case f.wait < 0:
+		return usageError("--wait cannot be negative")
 	case f.MaxDeletes < 0:
 		return usageError("--max-deletes cannot be negative; 0 lifts it")
 	case f.Rate < 0 || math.IsNaN(f.Rate) || math.IsInf(f.Rate, 0):
@@ -89,11 +104,19 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	if f.Grace < shortGrace {
 		printWarnings(cmd, []string{fmt.Sprintf("--grace is only %s: a purged job that takes longer to shut down can lose its tokens while it still runs", f.Grace)})
 	}
+	if f.ClockMargin < consulLeeway {
+		printWarnings(cmd, []string{fmt.Sprintf("--clock-margin is only %s: if Consul's clock is further behind Nomad's, a running task can lose its token", f.ClockMargin)})
+	}
 	f.Logger = newLogger(cmd)
-	if f.Nomad, err = clients.Nomad(); err != nil {
+	// Under a rate limit, many requests wait. One line now and then is enough.
+	seldom := rate.Sometimes{Interval: 10 * time.Second}
+	retry := request.Retry{For: f.wait, Flag: "--wait", Waiting: func(err error) {
+		seldom.Do(func() { f.Logger.Info("a request failed; trying again", "error", printable(err.Error())) })
+	}}
+	if f.Nomad, err = nomad.New(nomadapi.DefaultConfig(), retry); err != nil {
 		return err
 	}
-	if f.Consul, err = consultoken.NewClient(consulapi.DefaultConfig(), reap.MaxInFlight); err != nil {
+	if f.Consul, err = consul.New(consulapi.DefaultConfig(), retry); err != nil {
 		return err
 	}
 	metrics := reap.NewMetrics()
@@ -105,7 +128,7 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		server := &http.Server{Handler: metrics, ReadHeaderTimeout: 10 * time.Second}
 		defer server.Close()
 		go func() { _ = server.Serve(listener) }()
-		f.Logger.Info("serving /metrics and /health", "address", listener.Addr().String())
+		f.Logger.Info("serving /metrics, /health and /ready", "address", listener.Addr().String())
 	}
 	ctx, stop := interruptible(cmd)
 	defer stop()
@@ -121,65 +144,4 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		}
 	})
 	return nil
-}
-
-func (f *reapFlags) print(cmd *cobra.Command, report reap.Report) error {
-	if f.asJSON {
-		encoder := jsonEncoder(cmd)
-		if f.watch > 0 {
-			encoder.SetIndent("", "")
-		}
-		return encoder.Encode(report)
-	}
-	if report.Error != "" && len(report.Items) == 0 {
-		return nil
-	}
-	out := bufio.NewWriter(cmd.OutOrStdout())
-	if err := printReapItems(out, report.Items, f.watch > 0); err != nil {
-		return err
-	}
-	printReapSummary(out, report)
-	return out.Flush()
-}
-
-// printReapItems puts what matters most last, next to the summary.
-func printReapItems(w io.Writer, items []reap.Item, changesOnly bool) error {
-	rows := [][]string{{"OUTCOME", "KIND", "ID", "NAME", "NODE", "WHY"}}
-	for _, outcome := range reap.Outcomes() {
-		if changesOnly && (outcome == reap.Kept || outcome == reap.Suspected) {
-			continue
-		}
-		for _, item := range items {
-			if item.Outcome != outcome {
-				continue
-			}
-			// Anyone who can log in chooses a name, and one long cell would widen every row.
-			rows = append(rows, []string{string(outcome), string(item.Kind), fmt.Sprintf("%.300s", item.ID), fmt.Sprintf("%.100s", item.Name), item.Node, item.Reason})
-		}
-	}
-	if len(rows) == 1 {
-		return nil
-	}
-	defer fmt.Fprintln(w)
-	return printTable(w, rows)
-}
-
-func printReapSummary(w io.Writer, report reap.Report) {
-	if len(report.Items) == 0 {
-		fmt.Fprintln(w, "Consul has no token or instance of a Nomad allocation.")
-		return
-	}
-	var counts []string
-	for _, outcome := range reap.Outcomes() {
-		if count := report.Summary[outcome]; count > 0 {
-			counts = append(counts, fmt.Sprintf("%d %s", count, outcome))
-		}
-	}
-	fmt.Fprintln(w, strings.Join(counts, ", ")+".")
-	if report.Summary[reap.Dead] > 0 {
-		fmt.Fprintln(w, "Nothing was removed. Add --apply to remove what is dead.")
-	}
-	if deferred := report.Summary[reap.Deferred]; deferred > 0 && report.Error == "" {
-		fmt.Fprintf(w, "--max-deletes leaves %d for a later pass.\n", deferred)
-	}
 }

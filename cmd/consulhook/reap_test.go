@@ -2,16 +2,15 @@ package main
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
-	"os/exec"
 	"regexp"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/uuid"
 	"github.com/hashicorp/nomad/api"
@@ -32,6 +31,18 @@ type reapCluster struct {
 	live                    *api.Allocation
 }
 
+const reapJob = `job "live" {
+  group "web" {
+    task "app" {
+      driver = "raw_exec"
+      config {
+        command = "/bin/sleep"
+        args    = ["3600"]
+      }
+    }
+  }
+}`
+
 func reapExample(t testing.TB, name string) string {
 	t.Helper()
 	text, err := os.ReadFile("../../examples/" + name)
@@ -45,20 +56,11 @@ func startReapCluster(t testing.TB) *reapCluster {
 	c.nomad = testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: c.consul.Address, ConsulToken: c.consul.NodeToken(t), ACLs: true})
 	c.consul.Trust(t, testutil.Trust{JWKSURL: c.nomad.JWKSURL()})
 	c.logins = c.consul.NewLogins(t, "nomad-workloads-exec")
+	c.consul.AlsoTrust(t, "nomad-workloads-exec", c.nomad.PublicKey(t))
 	c.toConsul, c.toNomad = testutil.StartProxy(t, c.consul.Address), testutil.StartProxy(t, c.nomad.Address)
 	c.consulToken = c.consul.NewToken(t, reapExample(t, "reap/consul-policy.hcl"))
 	c.nomadToken = c.nomad.NewToken(t, reapExample(t, "reap/nomad-policy.hcl"))
-	c.live = c.nomad.Run(t, `job "live" {
-  group "web" {
-    task "app" {
-      driver = "raw_exec"
-      config {
-        command = "/bin/sleep"
-        args    = ["3600"]
-      }
-    }
-  }
-}`)
+	c.live = c.nomad.Run(t, reapJob)
 	return c
 }
 
@@ -69,14 +71,8 @@ func (c *reapCluster) env(more ...string) []string {
 	}, more...)
 }
 
-func (c *reapCluster) awaitRemoval(t *testing.T, allocID string) {
-	t.Helper()
-	testutil.Eventually(t, func() error {
-		if len(c.consul.TokensOf(t, allocID)) > 0 {
-			return errors.New("the token is still there")
-		}
-		return nil
-	})
+func reapMetricsURL(p *process) string {
+	return "http://" + regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(p.stderr.String())
 }
 
 func reapAwaitPage(t *testing.T, url string, status int, text string) {
@@ -139,12 +135,13 @@ func TestReap(t *testing.T) {
 	})
 
 	t.Run("watch outlasts outages", func(t *testing.T) {
-		p := start(t, c.env(), "reap", "--apply", "--grace", "1ms", "--watch", "100ms", "--json", "--metrics-addr", "127.0.0.1:0")
+		p := start(t, c.env(), "reap", "--apply", "--grace", "1ms", "--watch", "100ms", "--wait", "0", "--json", "--metrics-addr", "127.0.0.1:0")
 		p.awaitOutput(t, `"kept":1`)
-		url := "http://" + regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(p.stderr.String())
+		url := reapMetricsURL(p)
 		for i, proxy := range []*testutil.Proxy{c.toNomad, c.toConsul} {
 			proxy.Down()
 			reapAwaitPage(t, url+"/health", http.StatusServiceUnavailable, "failed")
+			reapAwaitPage(t, url+"/ready", http.StatusOK, "ok")
 			c.logins.Stamped(t, uuid.NewString(), c.nomad.NodeID)
 			proxy.Up()
 			reapAwaitPage(t, url+"/metrics", http.StatusOK, fmt.Sprintf(`consulhook_reap_removed_total{kind="token"} %d`, i+1))
@@ -158,35 +155,38 @@ func TestReap(t *testing.T) {
 		}
 	})
 
-	t.Run("the example job", func(t *testing.T) {
-		// These are the steps of docs/reap.md.
-		_, err := c.nomad.Client.ACLPolicies().Upsert(&api.ACLPolicy{
-			Name: "consulhook-reap", Rules: reapExample(t, "reap/nomad-policy.hcl"),
-			JobACL: &api.JobACL{Namespace: "default", JobID: "consulhook-reap"},
-		}, nil)
-		must.NoError(t, err)
-		_, _, err = c.nomad.Client.Variables().Create(&api.Variable{Path: "nomad/jobs/consulhook-reap", Items: api.VariableItems{"consul_token": c.consulToken}}, nil)
-		must.NoError(t, err)
-		program, err := exec.LookPath("consulhook")
-		must.NoError(t, err)
-		job, err := c.nomad.Client.Jobs().ParseHCLOpts(&api.JobsParseRequest{
-			JobHCL: reapExample(t, "reap.nomad.hcl"), Canonicalize: true,
-			Variables: fmt.Sprintf("consulhook = %q\nconsul_addr = %q\napply = true\nsole_cluster = true\ngrace = \"1ms\"\nwatch = \"200ms\"", program, c.consul.Address),
-		})
-		must.NoError(t, err)
-		dead := uuid.NewString()
-		c.logins.Stamped(t, dead, "")
-		_, _, err = c.nomad.Client.Jobs().Register(job, nil)
-		must.NoError(t, err)
-		alloc := c.nomad.AwaitAlloc(t, job, api.AllocClientStatusRunning)
-		c.awaitRemoval(t, dead)
+	t.Run("stock Nomad's tokens are counted by name", func(t *testing.T) {
+		c.nomad.Run(t, strings.NewReplacer(`"live"`, `"stock"`, "driver", "consul {}\n driver").Replace(reapJob))
+		for range 2 {
+			_, err := c.logins.Login(map[string]string{"requested_by": "nomad_task_app"})
+			must.NoError(t, err)
+		}
+		p := finish(t, 0, c.env(), "reap")
+		must.RegexMatch(t, regexp.MustCompile(`(?m)^nomad_task_app +3 tokens, 1 live allocation +2$`), p.stdout.String())
+		must.RegexMatch(t, regexp.MustCompile(`(?m)^kept +token +\S+ +nomad_service_web +- +\d+[sm] +default +live +its`), p.stdout.String())
+		must.StrContains(t, p.stdout.String(), "1 kept, 3 suspected.\nStock Nomad has at least 2 tokens more than")
 
-		// Its own service's token and instance are among those that it judges.
-		port := alloc.AllocatedResources.Shared.Ports[0]
-		url := fmt.Sprintf("http://%s:%d", port.HostIP, port.Value)
-		reapAwaitPage(t, url+"/metrics", http.StatusOK, `consulhook_reap_items{kind="instance",outcome="kept"} 1`)
-		reapAwaitPage(t, url+"/metrics", http.StatusOK, `consulhook_reap_items{kind="token",outcome="suspected"} 1`)
-		reapAwaitPage(t, url+"/health", http.StatusOK, "ok")
+		began := time.Now().Truncate(time.Second)
+		p = start(t, c.env(), "reap", "--watch", "1h", "--json", "--metrics-addr", "127.0.0.1:0")
+		p.awaitOutput(t, `"undecided":[{"name":"nomad_task_app","tokens":3,"live_allocations":1,"surplus":2}],"surplus":2}`)
+		must.RegexMatch(t, regexp.MustCompile(`"job_id":"live","namespace":"default","age_seconds":\d+`), p.stdout.String())
+		var report struct{ Time time.Time }
+		must.NoError(t, json.Unmarshal([]byte(p.stdout.String()), &report))
+		must.False(t, report.Time.Before(began) || report.Time.After(time.Now()))
+		reapAwaitPage(t, reapMetricsURL(p)+"/metrics", http.StatusOK, "consulhook_reap_surplus_tokens 2")
+	})
+
+	t.Run("there is no Consul token", func(t *testing.T) {
+		p := finish(t, 1, c.env("CONSUL_HTTP_TOKEN="), "reap")
+		must.StrContains(t, p.stderr.String(), "there is no Consul token: set CONSUL_HTTP_TOKEN")
+		must.StrNotContains(t, p.stderr.String(), "does not know")
+	})
+
+	t.Run("NOMAD_ADDR names another cluster", func(t *testing.T) {
+		other, before := testutil.StartNomad(t, testutil.NomadOptions{}), c.consul.LoginTokens(t)
+		p := finish(t, 1, c.env(other.Env()...), "reap", "--apply", "--sole-cluster", "--grace", "1ms")
+		must.StrContains(t, p.stderr.String(), "check NOMAD_ADDR ("+other.Address+")")
+		must.Len(t, len(before), c.consul.LoginTokens(t))
 	})
 	must.Len(t, 1, c.consul.TokensOf(t, c.live.ID))
 }

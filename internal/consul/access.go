@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 
@@ -62,15 +63,19 @@ const anyName = "~any name"
 // changes nothing. Trying the requests would not do: Consul answers a read with
 // status 200, and leaves out what the token may not see.
 func (c *Client) Authorize(ctx context.Context, asked ...Permission) (allowed, denied Permissions, err error) {
-	questions := slices.Clone(asked)
-	for i, p := range questions {
+	questions := make([]struct {
+		Permission
+		Namespace string `json:",omitempty"`
+	}, len(asked))
+	for i, p := range asked {
+		questions[i].Permission, questions[i].Namespace = p, c.other
 		if p.named() {
 			questions[i].Segment = cmp.Or(p.Segment, anyName)
 		}
 	}
 	var answers []struct{ Allow bool }
 	err = c.Retry(ctx, func() error {
-		return c.send(ctx, c.posts, func(ctx context.Context, client *api.Client) error {
+		return c.send(withEdit(ctx, func(r *http.Request) { r.Method = http.MethodPost }), func(ctx context.Context, client *api.Client) error {
 			_, err := client.Raw().Write("/v1/internal/acl/authorize", questions, &answers, (&api.WriteOptions{Token: c.token.Reveal()}).WithContext(ctx))
 			return err
 		})
@@ -104,23 +109,33 @@ func (e LacksError) Error() string {
 // [LacksError]. Older Consul filters a list without saying so, so call this
 // before trusting one.
 func (c *Client) CheckFullView(ctx context.Context, further ...Permission) error {
-	needed := append(Permissions{{"acl", "", "read"}, {"node", "", "read"}, {"service", "", "read"}}, further...)
-	// The agent answers Authorize from its cache. This read reaches the servers.
+	readACLs := Permission{"acl", "", "read"}
+	needed := append(Permissions{readACLs, {"node", "", "read"}, {"service", "", "read"}}, further...)
+	explain := func(err error) error {
+		return c.Explain("checking the Consul token's permissions", needed.String(), err)
+	}
 	self, err := c.Self(ctx)
-	if !c.hasToken() && (Classify(err) == consultoken.CauseTokenNotFound || Classify(err) == consultoken.CausePermissionDenied) {
+	if cause := Classify(err); !c.hasToken() && (cause == consultoken.CauseTokenNotFound || cause == consultoken.CausePermissionDenied) {
 		return LacksError{Missing: needed, NoToken: true}
+	} else if err != nil {
+		return explain(err)
 	}
+	hidden, policiesErr := c.hiddenNames(ctx, self)
+	serversAllow := policiesErr == nil && len(self.Policies)+len(self.Roles) > 0
 	var missing Permissions
-	if err == nil {
-		_, missing, err = c.Authorize(ctx, needed...)
-	}
-	if err == nil && len(missing) == 0 {
-		missing, err = c.hiddenNames(ctx, self)
-	}
-	if err == nil && len(missing) > 0 {
+	err = c.Retry(ctx, func() (err error) {
+		_, missing, err = c.Once().Authorize(ctx, needed...)
+		// The servers answered the reads above. The agent answers this from its cache,
+		// which is wrong for a while after it starts, or after it was rate-limited.
+		if Classify(err) == consultoken.CauseTokenNotFound || err == nil && serversAllow && slices.Contains(missing, readACLs) {
+			return errAgentBehind
+		}
+		return err
+	})
+	if missing = append(missing, hidden...); err == nil && len(missing) > 0 {
 		return LacksError{Missing: missing, NoToken: !c.hasToken()}
 	}
-	return c.Explain("checking the Consul token's permissions", needed.String(), err)
+	return explain(cmp.Or(err, policiesErr))
 }
 
 type rule struct {

@@ -1,8 +1,10 @@
 package consul
 
 import (
+	"net/http"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
@@ -54,4 +56,15 @@ func TestCheckFullView(t *testing.T) {
 	withRole, _, err := consul.Client.ACL().TokenCreate(&api.ACLToken{Roles: []*api.ACLLink{{ID: role.ID}}}, nil)
 	must.NoError(t, err)
 	must.NoError(t, check(withRole.SecretID))
+
+	// An agent that could not ask its servers about a token goes on refusing it for a while.
+	for _, refusal := range []testutil.Fault{testutil.Answer(http.StatusForbidden, "ACL not found"), testutil.Answer(http.StatusOK, "[]")} {
+		proxy := testutil.StartProxy(t, consul.Address)
+		behind := proxy.Inject(testutil.Match{Method: http.MethodPost, Times: 2}, refusal)
+		patient, err := New(proxy.Config(withRole.SecretID), request.Retry{For: time.Minute})
+		must.NoError(t, err)
+		defer patient.Close()
+		must.NoError(t, patient.CheckFullView(t.Context()))
+		must.Eq(t, 2, behind.Hits())
+	}
 }

@@ -3,6 +3,7 @@
 package consul
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,11 +25,14 @@ const AnonymousAccessor = "00000000-0000-0000-0000-000000000002"
 
 // Client asks one Consul agent. Its errors hold no secret, and [Classify] knows them.
 type Client struct {
-	pool, posts *consultoken.Client
-	pacer       *request.Pacer
-	retry       request.Retry
+	// editable is for the few requests that Consul's own client cannot word.
+	pool, editable *consultoken.Client
+	pacer          *request.Pacer
+	retry          request.Retry
 	// token is sent with each request. It is empty if none is set.
 	token consultoken.Secret
+	// home is the configured namespace. other is set by [Client.In].
+	home, other string
 }
 
 // New returns a client. It makes no request.
@@ -42,24 +46,34 @@ func New(config *api.Config, retry request.Retry) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	resolved.HttpClient = &http.Client{Transport: asPost{resolved.HttpClient.Transport}}
-	posts, err := consultoken.NewClient(&resolved, 1)
+	resolved.HttpClient = &http.Client{Transport: editor{resolved.HttpClient.Transport}}
+	editable, err := consultoken.NewClient(&resolved, 1)
 	if err != nil {
 		return nil, err
 	}
-	return &Client{pool: pool, posts: posts, pacer: new(request.Pacer), retry: retry, token: consultoken.NewSecret(resolved.Token)}, nil
+	return &Client{
+		pool: pool, editable: editable, pacer: new(request.Pacer), retry: retry,
+		token: consultoken.NewSecret(resolved.Token), home: cmp.Or(resolved.Namespace, DefaultNamespace),
+	}, nil
 }
 
-// asPost turns requests into POSTs, which Consul's own client has no general call for.
-type asPost struct{ next http.RoundTripper }
+type editKey struct{}
 
-func (t asPost) RoundTrip(r *http.Request) (*http.Response, error) {
+// withEdit makes a request that is sent with the context go through edit first.
+func withEdit(ctx context.Context, edit func(*http.Request)) context.Context {
+	return context.WithValue(ctx, editKey{}, edit)
+}
+
+type editor struct{ next http.RoundTripper }
+
+func (e editor) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
-	r.Method, r.Close = http.MethodPost, true
-	return t.next.RoundTrip(r)
+	r.Close = true
+	r.Context().Value(editKey{}).(func(*http.Request))(r)
+	return e.next.RoundTrip(r)
 }
 
-// Close drops the idle connections, which clients made by As and Once share.
+// Close drops the idle connections, which clients made by As, In and Once share.
 func (c *Client) Close() { c.pool.Close() }
 
 // As returns a client that sends another token. An empty token changes nothing.
@@ -91,7 +105,11 @@ func (c *Client) Repeat(ctx context.Context, call func(*consultoken.Client) erro
 	})
 }
 
-func (c *Client) send(ctx context.Context, through *consultoken.Client, call func(context.Context, *api.Client) error) error {
+func (c *Client) send(ctx context.Context, call func(context.Context, *api.Client) error) error {
+	through := c.pool
+	if ctx.Value(editKey{}) != nil {
+		through = c.editable
+	}
 	return c.pacer.Do(ctx, Classify, func() error {
 		return through.Do(ctx, func(ctx context.Context, client *api.Client) error {
 			err := call(ctx, client)
@@ -112,8 +130,8 @@ func (c *Client) hasToken() bool {
 // Write sends a change once. After a lost reply, only a new read can tell
 // whether the change is still needed.
 func (c *Client) Write(ctx context.Context, call func(*api.Client, *api.WriteOptions) error) error {
-	return c.send(ctx, c.pool, func(ctx context.Context, client *api.Client) error {
-		return call(client, (&api.WriteOptions{Token: c.token.Reveal()}).WithContext(ctx))
+	return c.send(ctx, func(ctx context.Context, client *api.Client) error {
+		return call(client, (&api.WriteOptions{Token: c.token.Reveal(), Namespace: c.other}).WithContext(ctx))
 	})
 }
 
@@ -122,8 +140,8 @@ func (c *Client) Write(ctx context.Context, call func(*api.Client, *api.WriteOpt
 func Read[T any](ctx context.Context, c *Client, call func(*api.Client, *api.QueryOptions) (T, *api.QueryMeta, error)) (result T, err error) {
 	var meta *api.QueryMeta
 	err = c.Retry(ctx, func() error {
-		return c.send(ctx, c.pool, func(ctx context.Context, client *api.Client) (err error) {
-			result, meta, err = call(client, (&api.QueryOptions{Token: c.token.Reveal(), RequireConsistent: true}).WithContext(ctx))
+		return c.send(ctx, func(ctx context.Context, client *api.Client) (err error) {
+			result, meta, err = call(client, (&api.QueryOptions{Token: c.token.Reveal(), Namespace: c.other, RequireConsistent: true}).WithContext(ctx))
 			return err
 		})
 	})

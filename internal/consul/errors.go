@@ -18,6 +18,8 @@ var (
 	ErrNoLeader = errors.New("Consul names no leader")
 )
 
+var errAgentBehind = errors.New("the Consul agent does not yet know the token as its servers do")
+
 // Classify returns the cause of an error from this package, and "" for nil.
 func Classify(err error) consultoken.Cause {
 	answer, _ := errors.AsType[api.StatusError](err)
@@ -27,6 +29,8 @@ func Classify(err error) consultoken.Cause {
 		return consultoken.CausePermissionDenied
 	case errors.Is(err, ErrNoLeader):
 		return consultoken.CauseNoLeader
+	case errors.Is(err, errAgentBehind):
+		return consultoken.CauseServerError
 	case strings.Contains(answer.Body, "error checking JWKSURL"):
 		return consultoken.CauseJWKSUnreachable
 	}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/http"
+	"net/url"
 	"path"
 	"slices"
 	"strings"
@@ -31,7 +33,8 @@ type Token struct {
 	// Stamp is zero if the description does not parse. Stock Nomad's has no AllocID.
 	Stamp consultoken.Stamp
 	// Created is on Consul's clock.
-	Created time.Time
+	Created     time.Time
+	CreateIndex uint64
 	// Roles holds the names of its roles.
 	Roles                []string
 	Namespace, Partition string
@@ -66,6 +69,10 @@ func (c *Client) Inventory(ctx context.Context, authMethods []string) (found Inv
 
 // LoginTokens lists the tokens that the auth methods gave.
 func (c *Client) LoginTokens(ctx context.Context, authMethods []string) (tokens []Token, err error) {
+	if c.other != "" {
+		// Without this, Consul takes the auth method to be in the tokens' namespace.
+		ctx = withEdit(ctx, func(r *http.Request) { r.URL.RawQuery += "&authmethod-ns=" + url.QueryEscape(c.home) })
+	}
 	for _, method := range slices.Compact(slices.Sorted(slices.Values(authMethods))) {
 		entries, err := Read(ctx, c, func(client *api.Client, options *api.QueryOptions) ([]*api.ACLTokenListEntry, *api.QueryMeta, error) {
 			return client.ACL().TokenListFiltered(api.ACLTokenFilterOptions{AuthMethod: method}, options)
@@ -85,7 +92,10 @@ func (c *Client) LoginTokens(ctx context.Context, authMethods []string) (tokens 
 }
 
 func tokenOf(entry *api.ACLTokenListEntry) Token {
-	token := Token{AccessorID: entry.AccessorID, AuthMethod: entry.AuthMethod, Created: entry.CreateTime, Namespace: entry.Namespace, Partition: entry.Partition}
+	token := Token{
+		AccessorID: entry.AccessorID, AuthMethod: entry.AuthMethod,
+		Created: entry.CreateTime, CreateIndex: entry.CreateIndex, Namespace: entry.Namespace, Partition: entry.Partition,
+	}
 	token.Stamp, _ = consultoken.ParseStamp(entry.Description)
 	for _, role := range entry.Roles {
 		token.Roles = append(token.Roles, role.Name)

@@ -45,7 +45,7 @@ func New(config *api.Config, retry request.Retry) (*Client, error) {
 	return &Client{api: client, pacer: new(request.Pacer), retry: retry}, nil
 }
 
-// Close drops the idle connections, which clients made by In share.
+// Close drops the idle connections, which clients made by In and Once share.
 func (c *Client) Close() { c.api.Close() }
 
 // Address returns the agent's address, without a user name and password.
@@ -61,6 +61,13 @@ func (c *Client) Address() string {
 func (c *Client) In(region string) *Client {
 	other := *c
 	other.region = region
+	return &other
+}
+
+// Once returns a client that never repeats a request.
+func (c *Client) Once() *Client {
+	other := *c
+	other.retry = request.Retry{}
 	return &other
 }
 

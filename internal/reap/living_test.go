@@ -15,7 +15,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -27,6 +27,7 @@ var (
 
 func TestTheLivingStay(t *testing.T) {
 	t.Parallel()
+	began := time.Now()
 	w := newWorld(t)
 	_, err := w.nomad.Client.Namespaces().Register(&api.Namespace{Name: "secret"}, nil)
 	must.NoError(t, err)
@@ -46,6 +47,11 @@ func TestTheLivingStay(t *testing.T) {
 		report := w.pass(t, Config{Grace: grace})
 		w.expect(t, report, Removed, "complete", theirs...)
 		w.expect(t, report, Kept, "running", living...)
+		for _, id := range living {
+			item := itemOf(t, report, id)
+			must.Eq(t, "secret/shop", item.Namespace+"/"+item.JobID)
+			must.Between(t, 0, *item.AgeSeconds, int64(time.Since(began).Seconds()))
+		}
 		must.SliceNotContains(t, w.everything(t), "_nomad-check-"+dead.ID)
 		must.SliceContainsSubset(t, w.everything(t), []string{"far", "_nomad-check-" + live.ID})
 
@@ -140,18 +146,12 @@ func TestTheLivingStay(t *testing.T) {
 			{allocRead, replaceBody("{}"), "not that allocation"},
 			{testutil.Match{Path: "/v1/nodes"}, testutil.Answer(403, "Permission denied"), "node:read"},
 			{testutil.Match{Path: "/v1/regions"}, replaceBody("[]"), "empty"},
-			{secondLook, testutil.Reset(), "no usable answer"},
+			{secondLook, testutil.Reset(), "cannot be reached"},
 		} {
 			rule := w.toNomad.Inject(c.match, c.fault)
 			refused(t, w.reaper(t, sole), c.want)
 			rule.Remove()
 		}
-
-		hang := w.toNomad.Inject(testutil.Match{}, testutil.Hold(nil))
-		impatient := w.reaper(t, sole)
-		impatient.nomad.timeout = 50 * time.Millisecond
-		refused(t, impatient, "deadline exceeded")
-		hang.Remove()
 
 		narrow := *w
 		narrow.nomadToken = w.nomad.NewToken(t, examplePolicy(t, "nomad")+`namespace "secret" { policy = "deny" }`)
@@ -188,7 +188,7 @@ func TestTheLivingStay(t *testing.T) {
 		w.orphan(t)
 		w.toNomad.Heal()
 		report, err := w.before(t, w.toNomad, secondLook, sole, func() {
-			await(true, func(_ *api.Allocation, err error) bool { return clients.NomadNotFound(err, "alloc") })
+			await(true, func(_ *api.Allocation, err error) bool { return nomad.NotFound(err, "alloc") })
 		})
 		must.NoError(t, err)
 		w.expect(t, report, Suspected, "only at the second look", token.AccessorID)
@@ -210,6 +210,7 @@ func TestTheLivingStay(t *testing.T) {
 		_, _, err := w.consul.Client.ACL().TokenCreate(&consulapi.ACLToken{Description: stamp}, nil)
 		must.NoError(t, err)
 		foreign := w.consul.NewLogins(t, "kubernetes").Stamped(t, dead.ID, dead.NodeID)
+		w.consul.AlsoTrust(t, "kubernetes", w.nomad.PublicKey(t))
 		edited := w.logins.Stamped(t, dead.ID, dead.NodeID)
 		edited.Description = stamp[:len(stamp)-1]
 		_, _, err = w.consul.Client.ACL().TokenUpdate(edited, nil)
@@ -270,10 +271,7 @@ func TestOtherClustersAndRegions(t *testing.T) {
 	report := w.pass(t, Config{Grace: time.Hour})
 	w.expect(t, report, Suspected, "does not list", append(living, forgotten...)...)
 	// A region that the stamp names, and Nomad does not, outweighs the flag.
-	dry := w.reaper(t, Config{SoleCluster: true})
-	dry.config.Apply = false
-	report, err = dry.Pass(t.Context())
-	must.NoError(t, err)
+	report = w.report(t, Config{SoleCluster: true})
 	w.expect(t, report, Suspected, `region "west"`, living[1])
 	w.expect(t, report, Dead, "--sole-cluster", forgotten[0], forgotten[2])
 
@@ -300,7 +298,7 @@ func TestOtherClustersAndRegions(t *testing.T) {
 
 	report = w.pass(t, Config{})
 	w.expect(t, report, Kept, "running", living...)
-	w.expect(t, report, Removed, "uses its Consul node", forgotten[0])
+	w.expect(t, report, Removed, "uses the instance's Consul node", forgotten[0])
 	w.expect(t, report, Removed, "key signed", forgotten[1])
 	w.expect(t, report, Removed, "its node", forgotten[2])
 }

@@ -11,15 +11,15 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-// Metrics serves /metrics for Prometheus, and /health, which answers 503 while
-// the latest pass is one that failed.
+// Metrics serves /metrics for Prometheus; /health, which answers 503 if the
+// latest pass failed; and /ready, which answers 503 until a pass has succeeded.
 type Metrics struct {
 	http.Handler
 
-	passes, removed *prometheus.CounterVec
-	items           *prometheus.GaugeVec
-	lastSuccess     prometheus.Gauge
-	failing         atomic.Bool
+	passes, removed      *prometheus.CounterVec
+	items                *prometheus.GaugeVec
+	surplus, lastSuccess prometheus.Gauge
+	failing, ready       atomic.Bool
 }
 
 // NewMetrics returns metrics in which every series already exists.
@@ -39,6 +39,9 @@ func NewMetrics() *Metrics {
 		items: register.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "consulhook_reap_items", Help: "Tokens and instances in the latest pass that could judge them.",
 		}, []string{"kind", "outcome"}),
+		surplus: register.NewGauge(prometheus.GaugeOpts{
+			Name: "consulhook_reap_surplus_tokens", Help: "Suspected tokens of stock Nomad beyond what the live allocations can be using.",
+		}),
 		lastSuccess: register.NewGauge(prometheus.GaugeOpts{
 			Name: "consulhook_reap_last_success_timestamp_seconds", Help: "When a pass last ended without an error, or 0.",
 		}),
@@ -55,6 +58,13 @@ func NewMetrics() *Metrics {
 		}
 		fmt.Fprintln(w, "ok")
 	})
+	mux.HandleFunc("GET /ready", func(w http.ResponseWriter, _ *http.Request) {
+		if !m.ready.Load() {
+			http.Error(w, "no pass has succeeded yet; see the log", http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
 	return m
 }
 
@@ -63,6 +73,7 @@ func (m *Metrics) Record(report Report) {
 	failed := report.Error != ""
 	if !failed || len(report.Items) > 0 {
 		m.count(report.Items)
+		m.surplus.Set(float64(report.Surplus))
 	}
 	if m.failing.Store(failed); failed {
 		m.passes.WithLabelValues("failed").Inc()
@@ -70,6 +81,7 @@ func (m *Metrics) Record(report Report) {
 	}
 	m.passes.WithLabelValues("ok").Inc()
 	m.lastSuccess.SetToCurrentTime()
+	m.ready.Store(true)
 }
 
 func (m *Metrics) count(items []Item) {

@@ -17,38 +17,48 @@ var (
 	taskPrefix    = consultoken.Key{}.RequestedBy()
 )
 
-const anything = ".*"
+const (
+	// anything stands for any text in a pattern. A name that holds this character
+	// itself only matches more, which is the safe direction.
+	anything = "*"
+	// maxSpellings bounds the patterns for one name, since its references multiply them.
+	maxSpellings = 64
+)
 
 // ask is a set of requested_by values that an allocation could have sent.
 //
 // hooks.Wanted gives the one name that is right today. Stock Nomad may have sent
-// another: it has a poorer environment, it runs names that Wanted refuses, and
-// the node and the job may have changed since. So an ask errs on the wide side.
+// another: it knows fewer variables, it runs names that Wanted refuses, and the
+// node and the job may have changed since. So an ask errs on the wide side.
 type ask struct {
-	allocID string
-	// pattern is a regular expression for the whole value.
+	// pattern is in lower case, since Consul ignores case in a binding.
 	pattern string
+	// tokens is how many tokens the allocation can hold under one such name.
+	tokens int
 	// doubt says why the pattern is wider than the job.
 	doubt string
 }
 
 // asksOf returns all that an allocation could have asked for, given the earlier
 // versions of its job that Nomad still has.
-func asksOf(alloc *api.Allocation, versions []*api.Job) []ask {
+func asksOf(alloc *api.Allocation, versions []*api.Job) (asks []ask) {
 	if _, err := taskenv.Group(alloc); err != nil {
-		return []ask{{alloc.ID, anything, "its job cannot be read"}}
+		return []ask{{anything, 1, "its job cannot be read"}}
 	}
-	var asks []ask
+	most := map[string]int{}
 	for _, job := range append([]*api.Job{alloc.Job}, versions...) {
 		then := *alloc
 		then.Job = job
-		for _, pattern := range patternsOf(&then) {
-			asks = append(asks, ask{allocID: alloc.ID, pattern: pattern})
+		for pattern, logins := range loginsOf(&then) {
+			most[pattern] = max(most[pattern], logins)
 		}
+	}
+	for pattern, logins := range most {
+		asks = append(asks, ask{pattern: pattern, tokens: logins})
 	}
 	// An update in place can drop or rename a service, but not a task.
 	if !reachesCreation(alloc, versions) {
-		asks = append(asks, ask{alloc.ID, regexp.QuoteMeta(servicePrefix) + anything, "Nomad has dropped the version of its job that it started with"})
+		asks = append(asks, ask{servicePrefix + anything, 1, "Nomad has dropped the version of its job that it started with"})
 	}
 	return asks
 }
@@ -77,16 +87,20 @@ func reachesCreation(alloc *api.Allocation, versions []*api.Job) bool {
 	return true
 }
 
-func patternsOf(alloc *api.Allocation) (patterns []string) {
+// loginsOf counts the allocation's logins by the patterns that their names may have.
+func loginsOf(alloc *api.Allocation) map[string]int {
 	group, err := taskenv.Group(alloc)
 	if err != nil {
 		// This version of the job is from before the group.
 		return nil
 	}
+	logins := map[string]int{}
 	addServices := func(services []*api.Service, task *api.Task) {
 		for _, service := range services {
 			if service != nil && cmp.Or(service.Provider, api.ServiceProviderConsul) == api.ServiceProviderConsul {
-				patterns = append(patterns, regexp.QuoteMeta(servicePrefix)+namePattern(service.Name, alloc, group, task))
+				for _, name := range spellings(service.Name, alloc, group, task) {
+					logins[strings.ToLower(servicePrefix+name)]++
+				}
 			}
 		}
 	}
@@ -97,29 +111,35 @@ func patternsOf(alloc *api.Allocation) (patterns []string) {
 		}
 		addServices(task.Services, task)
 		if slices.ContainsFunc(task.Identities, func(id *api.WorkloadIdentity) bool { return id != nil && strings.HasPrefix(id.Name, "consul") }) {
-			patterns = append(patterns, regexp.QuoteMeta(taskPrefix+task.Name))
+			logins[strings.ToLower(taskPrefix+task.Name)]++
 		}
 	}
-	return patterns
+	return logins
 }
 
-// namePattern lets each reference stay as written, or take any value that it could have had.
-func namePattern(written string, alloc *api.Allocation, group *api.TaskGroup, task *api.Task) string {
-	var pattern strings.Builder
+// spellings lets each reference in a name stay as written, or take any value that it could have had.
+func spellings(written string, alloc *api.Allocation, group *api.TaskGroup, task *api.Task) []string {
+	starts := []string{""}
 	for _, variable := range taskenv.References(written) {
 		reference := "${" + variable + "}"
 		var literal string
 		literal, written, _ = strings.Cut(written, reference)
-		choices := anything
-		if values, sure := valuesOf(variable, alloc, group, task); sure {
-			choices = regexp.QuoteMeta(reference)
+		values, sure := valuesOf(variable, alloc, group, task)
+		if values = append(values, reference); !sure || len(starts)*len(values) > maxSpellings {
+			values = []string{anything}
+		}
+		var longer []string
+		for _, start := range starts {
 			for _, value := range values {
-				choices += "|" + regexp.QuoteMeta(value)
+				longer = append(longer, start+literal+value)
 			}
 		}
-		pattern.WriteString(regexp.QuoteMeta(literal) + "(?:" + choices + ")")
+		starts = longer
 	}
-	return pattern.String() + regexp.QuoteMeta(written)
+	for i := range starts {
+		starts[i] += written
+	}
+	return starts
 }
 
 // valuesOf returns the variable's value at every level that sets it. It is not
@@ -165,48 +185,4 @@ var notAlphanumeric = regexp.MustCompile(`[^A-Z0-9]`)
 // looseName is equal for all the spellings that Nomad may make of one key.
 func looseName(name string) string {
 	return notAlphanumeric.ReplaceAllString(strings.ToUpper(name), "_")
-}
-
-// nameIndex finds a live allocation that could have asked for a name. It
-// ignores case, as Consul does in a binding.
-type nameIndex struct {
-	exact    map[string]ask
-	patterns []compiledAsk
-}
-
-type compiledAsk struct {
-	ask
-	*regexp.Regexp
-}
-
-func newNameIndex(asks []ask) *nameIndex {
-	index := &nameIndex{exact: map[string]ask{}}
-	// A sure ask makes a better reason than a doubt.
-	slices.SortFunc(asks, func(a, b ask) int {
-		return cmp.Or(cmp.Compare(a.doubt, b.doubt), cmp.Compare(a.pattern, b.pattern), cmp.Compare(a.allocID, b.allocID))
-	})
-	for _, a := range slices.CompactFunc(asks, func(a, b ask) bool { return a.pattern == b.pattern }) {
-		if a.pattern == regexp.QuoteMeta(a.pattern) {
-			index.exact[strings.ToLower(a.pattern)] = a
-			continue
-		}
-		compiled, err := regexp.Compile("(?is)^" + a.pattern + "$")
-		if err != nil {
-			compiled, a.doubt = regexp.MustCompile(""), "one of its names is too complex to match"
-		}
-		index.patterns = append(index.patterns, compiledAsk{a, compiled})
-	}
-	return index
-}
-
-func (n *nameIndex) asker(requestedBy string) (ask, bool) {
-	if a, found := n.exact[strings.ToLower(requestedBy)]; found {
-		return a, true
-	}
-	for _, a := range n.patterns {
-		if a.MatchString(requestedBy) {
-			return a.ask, true
-		}
-	}
-	return ask{}, false
 }

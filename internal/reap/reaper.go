@@ -1,30 +1,40 @@
+// Package reap removes the Consul tokens and service instances that dead Nomad
+// allocations left behind.
+//
+// A pass looks at both systems twice. Each look lists Consul, asks Nomad, and
+// proves that the two belong together. Pure functions then judge each token and
+// instance. Only what is dead at both looks is removed, and a look that fails
+// judges nothing.
 package reap
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
-	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/nomad/api"
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/clients"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
 // Config says what a [Reaper] looks at, and how far it may go.
 type Config struct {
-	Consul      *consultoken.Client
-	Nomad       *api.Client
+	Consul      *consul.Client
+	Nomad       *nomad.Client
 	AuthMethods []string
 	// Apply removes what is dead. Without it, a pass only reports.
 	Apply bool
 	// Grace is the time between the two looks.
 	Grace time.Duration
+	// ClockMargin is how far Consul's clock may be behind Nomad's.
+	ClockMargin time.Duration
 	// SoleCluster says that no other Nomad cluster uses this Consul.
 	SoleCluster bool
 	// MaxDeletes is for one pass, and Rate for one second. Zero lifts either.
@@ -36,7 +46,6 @@ type Config struct {
 // Reaper runs passes, one at a time.
 type Reaper struct {
 	config  Config
-	nomad   nomad
 	log     hclog.Logger
 	limiter *rate.Limiter
 	// asks spares a look from reading again the jobs that have not changed.
@@ -49,7 +58,6 @@ type Reaper struct {
 func New(config Config) *Reaper {
 	return &Reaper{
 		config:   config,
-		nomad:    nomad{client: config.Nomad, timeout: clients.NomadTimeout},
 		log:      cmp.Or(config.Logger, hclog.NewNullLogger()),
 		limiter:  rate.NewLimiter(cmp.Or(rate.Limit(config.Rate), rate.Inf), 1),
 		removals: map[key]removalCount{},
@@ -59,8 +67,10 @@ func New(config Config) *Reaper {
 // thing is an item, and what it takes to remove it.
 type thing struct {
 	Item
-	namespace, partition string
-	onAgent              bool
+	// created is zero if it is not known.
+	created time.Time
+	place   consultoken.Place
+	onAgent bool
 	// accepted says that Consul took a request of ours to remove it.
 	accepted bool
 	// err is from the latest such request.
@@ -79,17 +89,41 @@ func (t *thing) settle(outcome Outcome, remark string) {
 
 func (t *thing) dead() bool { return t.Outcome == Dead }
 
+// findings is the result of a look.
+type findings struct {
+	things    []*thing
+	undecided []NameCount
+	warnings  []string
+	// unseen is [listing.unseen]. The things that were seen can still be removed.
+	unseen error
+}
+
 // Pass looks, waits for the grace if anything seems dead, looks again, and
 // removes what was dead both times. The report is valid even with an error.
 func (r *Reaper) Pass(ctx context.Context) (Report, error) {
-	things, err := r.judge(ctx)
+	began := time.Now()
+	found, err := r.lookTwice(ctx)
 	if err == nil {
-		err = r.remove(ctx, things)
+		err = errors.Join(r.remove(ctx, found.things), found.unseen)
+	} else {
+		err = fmt.Errorf("%w%s\nnothing was removed", err, policyHint(err))
 	}
 	if err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("the pass was cut short: %w", context.Cause(ctx))
 	}
-	return newReport(r.config.Apply, things, err), err
+	return newReport(began, r.config.Apply, found, err), err
+}
+
+func policyHint(err error) string {
+	_, lacksInConsul := errors.AsType[consul.LacksError](err)
+	_, lacksInNomad := errors.AsType[nomad.LacksError](err)
+	switch {
+	case lacksInConsul:
+		return "; give it the policy in examples/reap/consul-policy.hcl, and no rule that denies"
+	case lacksInNomad, nomad.Refused(err) && nomad.Status(err) != 0:
+		return "; give it the policy in examples/reap/nomad-policy.hcl, and no narrower namespace rule"
+	}
+	return ""
 }
 
 // Watch runs passes with a pause between them, whatever their errors, until ctx ends.
@@ -99,100 +133,58 @@ func (r *Reaper) Watch(ctx context.Context, pause time.Duration, done func(Repor
 		if ctx.Err() == nil || len(report.Items) > 0 {
 			done(report, err)
 		}
-		if sleep(ctx, pause) != nil {
+		if request.Sleep(ctx, pause) != nil {
 			return
 		}
 	}
 }
 
-func (r *Reaper) judge(ctx context.Context) ([]*thing, error) {
-	if err := r.checkAuthMethods(ctx); err != nil {
-		return nil, err
+func (r *Reaper) lookTwice(ctx context.Context) (findings, error) {
+	if err := r.checkAddresses(ctx); err != nil {
+		return findings{}, err
 	}
 	first, err := r.look(ctx)
-	if err != nil || !slices.ContainsFunc(first, (*thing).dead) {
+	if err != nil || !slices.ContainsFunc(first.things, (*thing).dead) {
 		return first, err
 	}
-	first = slices.DeleteFunc(first, func(t *thing) bool { return !t.dead() })
-	r.log.Info("waiting for the second look", "dead_at_first", len(first), "grace", r.config.Grace)
-	if err := sleep(ctx, r.config.Grace); err != nil {
-		return nil, err
+	dead := slices.DeleteFunc(first.things, func(t *thing) bool { return !t.dead() })
+	r.log.Info("waiting for the second look", "dead_at_first", len(dead), "grace", r.config.Grace)
+	if err := request.Sleep(ctx, r.config.Grace); err != nil {
+		return findings{}, err
 	}
 	second, err := r.look(ctx)
+	if err == nil {
+		second.things = atBothLooks(dead, second.things)
+	}
+	return second, err
+}
+
+// checkAddresses fails at once if nothing listens at an address, where a look would keep trying.
+func (r *Reaper) checkAddresses(ctx context.Context) error {
+	if _, err := r.config.Consul.Once().Leader(ctx); request.NoConnection(err) {
+		return r.config.Consul.Explain("connecting to Consul", "", err)
+	}
+	if _, err := r.config.Nomad.Once().Keys(ctx); request.NoConnection(err) {
+		return r.config.Nomad.Explain("connecting to Nomad", "", err)
+	}
+	return nil
+}
+
+// look lists Consul before it asks Nomad. Nomad then already has the allocation
+// of everything in the list, however new.
+func (r *Reaper) look(ctx context.Context) (findings, error) {
+	listed, err := r.listConsul(ctx)
 	if err != nil {
-		return nil, err
+		return findings{}, err
 	}
-	unmatched := make(map[key]bool, len(first))
-	for _, t := range first {
-		unmatched[t.key()] = true
+	r.log.Debug("listed Consul", "tokens", len(listed.Tokens), "instances", len(listed.Instances))
+	s := survey{consul: r.config.Consul, nomad: r.config.Nomad, log: r.log, asks: r.asks}
+	s.soleCluster, s.margin = r.config.SoleCluster, r.config.ClockMargin
+	if err := s.run(ctx, listed); err != nil {
+		return findings{}, err
 	}
-	for _, t := range second {
-		final := atBothLooks(unmatched[t.key()], verdict{t.Outcome, t.Reason})
-		t.Outcome, t.Reason = final.outcome, final.reason
-		delete(unmatched, t.key())
-	}
-	for _, t := range first {
-		if unmatched[t.key()] {
-			t.settle(Gone, "it went during the grace")
-			second = append(second, t)
-		}
-	}
-	return second, nil
-}
-
-// checkAuthMethods warns of a misspelt name, for which Consul lists no tokens and no error.
-func (r *Reaper) checkAuthMethods(ctx context.Context) error {
-	named := slices.DeleteFunc(slices.Clone(r.config.AuthMethods), func(name string) bool { return slices.Contains(DefaultAuthMethods(), name) })
-	if len(named) == 0 {
-		return nil
-	}
-	methods, err := read(ctx, r.config.Consul, "listing the auth methods", "acl:read",
-		func(c *consulapi.Client, q *consulapi.QueryOptions) ([]*consulapi.ACLAuthMethodListEntry, *consulapi.QueryMeta, error) {
-			return c.ACL().AuthMethodList(q)
-		})
-	for _, name := range named {
-		if err == nil && !slices.ContainsFunc(methods, func(method *consulapi.ACLAuthMethodListEntry) bool { return method.Name == name }) {
-			r.log.Warn("Consul has no such auth method", "name", name)
-		}
-	}
-	return err
-}
-
-// look lists Consul before Nomad, so that Nomad already has the allocation of all that is listed.
-func (r *Reaper) look(ctx context.Context) ([]*thing, error) {
-	const nothingRemoved = "%w\nnothing was removed"
-	if err := checkConsul(ctx, r.config.Consul, r.config.Apply); err != nil {
-		return nil, fmt.Errorf(nothingRemoved, err)
-	}
-	inventory, err := List(ctx, r.config.Consul, r.config.AuthMethods)
-	if err != nil {
-		return nil, fmt.Errorf(nothingRemoved, err)
-	}
-	r.log.Debug("listed Consul", "tokens", len(inventory.Tokens), "instances", len(inventory.Instances))
-	found := survey{nomad: r.nomad, log: r.log, soleCluster: r.config.SoleCluster, asks: r.asks}
-	if err := found.run(ctx, inventory); err != nil {
-		return nil, fmt.Errorf(nothingRemoved, err)
-	}
-	r.asks = found.asks
-
-	things := make([]*thing, 0, len(inventory.Instances)+len(inventory.Tokens))
-	for _, i := range inventory.Instances {
-		v := found.judgeInstance(i, r.config.SoleCluster)
-		item := Item{Kind: KindInstance, ID: i.ID, Name: i.Service, AllocID: i.AllocID, Node: i.Node, Outcome: v.outcome, Reason: v.reason}
-		things = append(things, &thing{Item: item, namespace: i.namespace, partition: i.partition, onAgent: i.OnAgent})
-	}
-	for _, t := range inventory.Tokens {
-		v := found.judgeToken(t, r.config.SoleCluster)
-		item := Item{Kind: KindToken, ID: t.AccessorID, Name: t.Stamp.RequestedBy, AllocID: t.allocID(), AuthMethod: t.AuthMethod, Outcome: v.outcome, Reason: v.reason}
-		things = append(things, &thing{Item: item, namespace: t.namespace, partition: t.partition})
-	}
-	return things, nil
-}
-
-func sleep(ctx context.Context, wait time.Duration) error {
-	select {
-	case <-time.After(wait):
-	case <-ctx.Done():
-	}
-	return context.Cause(ctx)
+	r.asks = s.asks
+	found := findings{warnings: append(listed.warnings, s.warnings...), unseen: listed.unseen}
+	found.things, found.undecided = s.judge(listed.Inventory)
+	return found, nil
 }

@@ -35,7 +35,7 @@ func TestRemovingTokens(t *testing.T) {
 	w.run(t, "bounds", func(t *testing.T, w *world) {
 		tokens, instance := w.orphans(t, 8), w.held(t, uuid.NewString())
 		report := w.pass(t, Config{MaxDeletes: 3})
-		w.expect(t, report, Removed, "uses its Consul node", instance)
+		w.expect(t, report, Removed, "uses the instance's Consul node", instance)
 		must.Eq(t, 3, report.Summary[Removed])
 		must.Eq(t, 6, report.Summary[Deferred])
 		must.Len(t, 6, w.consul.LoginTokens(t))
@@ -93,6 +93,7 @@ func TestRemovingTokens(t *testing.T) {
 		must.Eq(t, maxTries, lie.Hits())
 
 		w.toConsul.Heal()
+		w.retry.For = time.Minute
 		w.toConsul.Inject(testutil.Match{Method: http.MethodDelete, Times: 1}, testutil.Answer(500, "No cluster leader"))
 		w.expect(t, w.pass(t, Config{}), Removed, "", token)
 	})
@@ -114,11 +115,7 @@ func TestRemovingTokens(t *testing.T) {
 
 		w.consulToken = w.consul.NewToken(t, `acl = "read"`+"\n"+`node_prefix "" { policy = "read" }`+"\n"+`service_prefix "" { policy = "read" }`)
 		refused(w, "acl:write")
-		dry := w.reaper(t, Config{})
-		dry.config.Apply = false
-		report, err := dry.Pass(t.Context())
-		must.NoError(t, err)
-		w.expect(t, report, Dead, "", token)
+		w.expect(t, w.report(t, Config{}), Dead, "", token)
 		must.SliceEmpty(t, w.writes())
 	})
 
@@ -148,7 +145,7 @@ func TestRemovingInstances(t *testing.T) {
 			Connect: &consulapi.AgentServiceConnect{SidecarService: &consulapi.AgentServiceRegistration{Check: &consulapi.AgentServiceCheck{TTL: "1h"}}},
 		}))
 		awaitInstances(t, w.consul, allocID, 2)
-		w.expect(t, w.pass(t, Config{}), Removed, "uses its Consul node", id, id+"-sidecar-proxy")
+		w.expect(t, w.pass(t, Config{}), Removed, "uses the instance's Consul node", id, id+"-sidecar-proxy")
 		must.Len(t, 2, w.toConsul.Requests(agentDeregister))
 		services, err := w.consul.Client.Agent().Services()
 		must.NoError(t, err)
@@ -158,7 +155,7 @@ func TestRemovingInstances(t *testing.T) {
 
 	w.run(t, "the agent holds it under a token that is gone", func(t *testing.T, w *world) {
 		allocID := uuid.NewString()
-		token, id := w.logins.Stamped(t, allocID, ""), instanceID(allocID)
+		token, id := w.logins.Stamped(t, allocID, w.nomad.NodeID), instanceID(allocID)
 		must.NoError(t, w.consul.ClientWith(t, token.SecretID).Agent().ServiceRegister(&consulapi.AgentServiceRegistration{ID: id, Name: "web"}))
 		awaitInstances(t, w.consul, allocID, 1)
 		_, err := w.consul.Client.ACL().TokenDelete(token.AccessorID, nil)
@@ -244,6 +241,8 @@ func TestRemovingInstances(t *testing.T) {
 		w.expect(t, report, Failed, `keeps coming back on node "far"`, id)
 		must.Len(t, maxTries, w.toConsul.Requests(catalogDeregister))
 	})
+
+	w.run(t, "Consul Enterprise", testEnterprise)
 
 	// Nothing can remove its instance, so it comes last.
 	w.run(t, "an ID does not fit in a URL", func(t *testing.T, w *world) {

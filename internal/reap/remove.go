@@ -9,18 +9,19 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
 const (
-	// maxTries bounds the requests for one thing in a pass, and the removals of
-	// one instance until it has been left alone for forgetAfter.
+	// maxTries bounds how often one token is removed in a pass, and how often one
+	// instance is removed until it has been left alone for forgetAfter.
 	maxTries    = 3
 	forgetAfter = time.Hour
-	// settleTime lets a fault pass, and lets a client register an instance again.
+	// settleTime lets a client register an instance again.
 	settleTime = time.Second
 	// maxFailuresInARow ends a round against a Consul that is down or overloaded.
-	maxFailuresInARow = 2 * MaxInFlight
+	maxFailuresInARow = request.MaxInFlight
 	// confirmTime is how long an interrupted pass still waits to learn what it did.
 	confirmTime = 3 * time.Second
 )
@@ -33,7 +34,7 @@ type removalCount struct {
 // remover removes things of one kind.
 type remover interface {
 	remove(ctx context.Context, t *thing) error
-	// remaining lists Consul again, and returns those of the things that it still has.
+	// remaining lists Consul again, and says of each thing whether it is still there.
 	remaining(ctx context.Context, things []*thing) (map[*thing]bool, error)
 }
 
@@ -120,8 +121,8 @@ func (r *Reaper) sweep(ctx context.Context, things []*thing, how remover) error 
 	r.log.Info("removing", "kind", pending[0].Kind, "count", len(pending))
 	for try := 1; len(pending) > 0; try++ {
 		stopped := r.round(ctx, pending, how)
-		if pending[0].Kind == KindInstance || slices.ContainsFunc(pending, func(t *thing) bool { return consultoken.Classify(t.err).Temporary() }) {
-			_ = sleep(ctx, settleTime)
+		if pending[0].Kind == KindInstance {
+			_ = request.Sleep(ctx, settleTime)
 		}
 		remaining, err := confirm(ctx, pending, how)
 		if err != nil {
@@ -132,7 +133,7 @@ func (r *Reaper) sweep(ctx context.Context, things []*thing, how remover) error 
 			}
 			return fmt.Errorf("confirming the removals: %w", err)
 		}
-		last := try == maxTries || ctx.Err() != nil || stopped != nil && !consultoken.Classify(stopped).Temporary()
+		last := try == maxTries || ctx.Err() != nil || stopped != nil
 		pending = slices.DeleteFunc(pending, func(t *thing) bool { return r.conclude(t, remaining[t], last) })
 		if last {
 			return stopped
@@ -145,7 +146,7 @@ func confirm(ctx context.Context, things []*thing, how remover) (map[*thing]bool
 	lingering, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	defer context.AfterFunc(ctx, func() {
-		_ = sleep(lingering, confirmTime)
+		_ = request.Sleep(lingering, confirmTime)
 		cancel()
 	})()
 	return how.remaining(lingering, things)
@@ -156,13 +157,12 @@ func (r *Reaper) conclude(t *thing, remains, lastRound bool) bool {
 	if t.Kind == KindInstance && t.accepted && t.err == nil {
 		r.removals[t.key()] = removalCount{r.removals[t.key()].times + 1, time.Now()}
 	}
-	cause := consultoken.Classify(t.err)
 	switch {
 	case !remains && t.accepted:
 		t.settle(Removed, "")
 	case !remains:
 		t.settle(Gone, "")
-	case t.err != nil && (lastRound || !cause.Temporary()):
+	case t.err != nil:
 		t.settle(Failed, t.err.Error())
 	case t.accepted && (lastRound || r.removals[t.key()].times >= maxTries):
 		t.settle(Failed, keepsComingBack(t))
@@ -173,12 +173,12 @@ func (r *Reaper) conclude(t *thing, remains, lastRound bool) bool {
 	return true
 }
 
-// round tries each thing once. It returns the error that made it give up early.
+// round asks Consul to remove each thing. It returns the error that made it give up early.
 func (r *Reaper) round(ctx context.Context, things []*thing, how remover) error {
 	progress := newProgress(r.log, "removing "+string(things[0].Kind)+"s", len(things))
 	var failuresInARow atomic.Int64
 	// Giving up lets the requests under way finish, so that their answers are known.
-	return forEach(ctx, MaxInFlight, things, func(running context.Context, t *thing) error {
+	return request.ForEach(ctx, things, func(running context.Context, t *thing) error {
 		if r.limiter.Wait(running) != nil {
 			return nil
 		}
@@ -189,7 +189,7 @@ func (r *Reaper) round(ctx context.Context, things []*thing, how remover) error 
 		switch {
 		case isFatal:
 			return fatal
-		case !consultoken.Classify(t.err).Temporary():
+		case !consul.Classify(t.err).Temporary():
 			failuresInARow.Store(0)
 		case failuresInARow.Add(1) >= maxFailuresInARow:
 			return t.err

@@ -8,25 +8,40 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
 )
 
+// namespacesOf returns the Consul namespaces that the things are in. Without
+// Consul Enterprise, that is one empty name.
+func namespacesOf(things []*thing) (names []string) {
+	for _, t := range things {
+		if !slices.Contains(names, t.place.Namespace) {
+			names = append(names, t.place.Namespace)
+		}
+	}
+	return names
+}
+
 type tokenRemover struct {
-	client      *consultoken.Client
+	client      *consul.Client
 	authMethods []string
 }
 
 func (r tokenRemover) remove(ctx context.Context, t *thing) error {
-	err := r.client.Do(ctx, func(ctx context.Context, client *api.Client) error {
-		_, err := client.ACL().TokenDelete(t.ID, (&api.WriteOptions{Namespace: t.namespace, Partition: t.partition}).WithContext(ctx))
-		return err
+	err := r.client.Retry(ctx, func() error {
+		return r.client.Write(ctx, func(client *api.Client, options *api.WriteOptions) error {
+			options.Namespace, options.Partition = t.place.Namespace, t.place.Partition
+			_, err := client.ACL().TokenDelete(t.ID, options)
+			return err
+		})
 	})
-	err = consulError("deleting a token", "acl:write", err)
-	switch consultoken.Classify(err) {
+	err = r.client.Explain("deleting a token", "acl:write", err)
+	switch consul.Classify(err) {
 	case consultoken.CausePermissionDenied:
 		return fatalError{err}
 	case consultoken.CauseTokenNotFound:
 		// Newer Consul says this of a token that is gone, and also when ours is.
-		if _, err := ownToken(ctx, r.client); consultoken.Classify(err) == consultoken.CauseTokenNotFound {
+		if _, own := r.client.Self(ctx); consul.Classify(own) == consultoken.CauseTokenNotFound {
 			return fatalError{err}
 		}
 	}
@@ -34,20 +49,25 @@ func (r tokenRemover) remove(ctx context.Context, t *thing) error {
 }
 
 func (r tokenRemover) remaining(ctx context.Context, things []*thing) (map[*thing]bool, error) {
-	tokens, err := listTokens(ctx, r.client, r.authMethods)
-	listed := make(map[string]bool, len(tokens))
-	for _, token := range tokens {
-		listed[token.AccessorID] = true
+	listed := map[string]bool{}
+	for _, namespace := range namespacesOf(things) {
+		tokens, err := r.client.In(namespace).LoginTokens(ctx, r.authMethods)
+		if err != nil {
+			return nil, err
+		}
+		for _, token := range tokens {
+			listed[token.AccessorID] = true
+		}
 	}
 	remaining := map[*thing]bool{}
 	for _, t := range things {
 		remaining[t] = listed[t.ID]
 	}
-	return remaining, err
+	return remaining, nil
 }
 
 // instanceRemover speaks only to the configured agent, never to one that the catalog names.
-type instanceRemover struct{ client *consultoken.Client }
+type instanceRemover struct{ client *consul.Client }
 
 func (r instanceRemover) remove(ctx context.Context, t *thing) error {
 	if t.onAgent {
@@ -56,46 +76,49 @@ func (r instanceRemover) remove(ctx context.Context, t *thing) error {
 			return err
 		}
 	}
-	place := consultoken.Place{Node: t.Node, Namespace: t.namespace, Partition: t.partition}
-	return consulError(fmt.Sprintf("on node %q", t.Node), "node:write on it", r.client.DeregisterFromCatalog(ctx, place, t.ID))
+	err := r.client.Repeat(ctx, func(client *consultoken.Client) error { return client.DeregisterFromCatalog(ctx, t.place, t.ID) })
+	return r.client.Explain(fmt.Sprintf("on node %q", t.Node), "node:write on it", err)
 }
 
 // removeFromAgent reports whether that cleared the catalog too. Older Consul
-// cannot do so once the token that registered the instance is gone.
+// cannot clear it once the token that registered the instance is gone.
 func (r instanceRemover) removeFromAgent(ctx context.Context, t *thing) (done bool, err error) {
-	err = r.client.Do(ctx, func(ctx context.Context, client *api.Client) error {
-		return client.Agent().ServiceDeregisterOpts(t.ID, (&api.QueryOptions{Namespace: t.namespace, Partition: t.partition}).WithContext(ctx))
-	})
-	if consultoken.Classify(err) == consultoken.CauseRejected && !fitsInURL(t.ID) {
-		return false, fmt.Errorf("removing it from the agent: %w; its API cannot take this ID in a URL, "+
+	err = r.client.Repeat(ctx, func(client *consultoken.Client) error { return client.DeregisterFromAgent(ctx, t.place, t.ID) })
+	if consul.Classify(err) == consultoken.CauseRejected && !consul.FitsInURL(t.ID) {
+		return false, fmt.Errorf("%w; its API cannot take this ID in a URL, "+
 			"so stop the agent, delete the instance's file from services/ in its data folder, and start it again", err)
 	}
-	// A sidecar goes with its service.
-	if err != nil && consultoken.Classify(err) != consultoken.CauseUnknownService {
-		return false, consulError("removing it from the agent", fmt.Sprintf("service:write on %q", t.Name), err)
+	// A sidecar may have gone with its service.
+	if err != nil && consul.Classify(err) != consultoken.CauseUnknownService {
+		return false, r.client.Explain("", fmt.Sprintf("service:write on %q", t.Name), err)
 	}
 	if t.Node == "" {
 		return true, nil
 	}
-	services, err := servicesOn(ctx, r.client, t.Node)
+	services, err := r.client.In(t.place.Namespace).ServicesOn(ctx, t.Node)
 	return !slices.ContainsFunc(services, func(service *api.AgentService) bool { return service.ID == t.ID }), err
 }
 
 // remaining also notes whether the agent now holds each instance, for the next round.
 func (r instanceRemover) remaining(ctx context.Context, things []*thing) (map[*thing]bool, error) {
 	// A list that has come to be filtered would pass for a confirmation.
-	if err := CheckConsul(ctx, r.client); err != nil {
+	if err := r.client.CheckFullView(ctx); err != nil {
 		return nil, err
 	}
-	instances, err := listInstances(ctx, r.client)
 	listed, held := map[key]bool{}, map[string]bool{}
-	for _, instance := range instances {
-		listed[key{instance.ID, instance.Node}], held[instance.ID] = true, instance.OnAgent
+	for _, namespace := range namespacesOf(things) {
+		instances, err := r.client.In(namespace).Instances(ctx)
+		if err != nil {
+			return nil, err
+		}
+		for _, instance := range instances {
+			listed[key{instance.ID, instance.Node}], held[instance.ID] = true, instance.OnAgent
+		}
 	}
 	remaining := map[*thing]bool{}
 	for _, t := range things {
 		t.onAgent = held[t.ID]
 		remaining[t] = t.onAgent || listed[t.key()]
 	}
-	return remaining, err
+	return remaining, nil
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -26,43 +27,24 @@ func TestWhatNomadLeaves(t *testing.T) {
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
 	fromNomad := testutil.StartProxy(t, consul.Address)
 	w := newWorldOn(t, consul, testutil.NomadOptions{ConsulAddress: fromNomad.Address, ACLs: true})
-	awaitAgentForgets := func(t *testing.T, id string) {
-		testutil.Eventually(t, func() error {
-			if services, err := consul.Client.Agent().Services(); err != nil || services[id] != nil {
-				return errors.Join(err, errors.New("the agent still holds it"))
-			}
-			return nil
-		})
-	}
 
-	w.run(t, "a token is deleted, then the job stops", func(t *testing.T, w *world) {
+	w.run(t, "a token is deleted, and the job's deregistration is lost", func(t *testing.T, w *world) {
+		defer fromNomad.Inject(agentDeregister, testutil.Answer(http.StatusOK, "")).Remove()
 		alloc := w.nomad.Run(t, job{id: "shop", inGroup: service("shop")}.String())
 		id := awaitInstances(t, consul, alloc.ID, 1)[0]
 		_, err := consul.Client.ACL().TokenDelete(w.stockTokens(t, "nomad_service_shop")[0], nil)
 		must.NoError(t, err)
 		w.nomad.Stop(t, alloc)
-		awaitAgentForgets(t, id)
 		w.expect(t, w.pass(t, Config{}), Removed, "complete", id)
-		must.SliceEmpty(t, w.toConsul.Requests(agentDeregister))
 	})
 
-	w.run(t, "a batch job with a group service ends", func(t *testing.T, w *world) {
-		// Stock deregisters after its logout. Holding the request makes that order certain.
-		loggedOut := make(chan struct{})
-		defer fromNomad.Inject(agentDeregister, testutil.Hold(loggedOut)).Remove()
+	w.run(t, "a batch job ends, and its deregistration is lost", func(t *testing.T, w *world) {
+		defer fromNomad.Inject(agentDeregister, testutil.Answer(http.StatusOK, "")).Remove()
 		release := filepath.Join(t.TempDir(), "release")
 		alloc := w.nomad.Run(t, job{id: "report", kind: "batch", inGroup: service("report"), script: "until [ -e " + release + " ]; do sleep 0.1; done"}.String())
 		id := awaitInstances(t, consul, alloc.ID, 1)[0]
 		must.NoError(t, os.WriteFile(release, nil, 0o600))
-		testutil.Eventually(t, func() error {
-			if len(w.stockTokens(t, "nomad_service_report")) > 0 {
-				return errors.New("Nomad has not logged out")
-			}
-			return nil
-		})
-		close(loggedOut)
 		w.nomad.AwaitAlloc(t, alloc.Job, api.AllocClientStatusComplete)
-		awaitAgentForgets(t, id)
 		w.expect(t, w.pass(t, Config{}), Removed, "complete", id)
 	})
 
@@ -91,6 +73,11 @@ func TestWhatNomadLeaves(t *testing.T) {
 		report := w.pass(t, Config{SoleCluster: true})
 		w.expect(t, report, Removed, "no live one", dead...)
 		w.expect(t, report, Suspected, live.ID, inUse...)
+
+		// An update in place does not make the allocation younger than its tokens.
+		report = w.report(t, Config{SoleCluster: true, ClockMargin: time.Nanosecond})
+		w.expect(t, report, Suspected, live.ID, inUse[2:]...)
+		must.Eq(t, 1, report.Summary[Dead])
 	})
 
 	w.run(t, "the reply to the hook's login is lost", func(t *testing.T, w *world) {

@@ -1,28 +1,58 @@
 package reap
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/jwks"
 )
 
-// cluster is what one look found in all regions of Nomad. Whatever it leaves
-// out counts as doubt, so its zero value condemns nothing.
-type cluster struct {
+// allocation is the part of an allocation that a look needs.
+type allocation struct {
+	ID, Namespace, JobID, NodeID string
+	ClientStatus                 string
+	JobVersion                   uint64
+	// CreateTime is in Unix nanoseconds, on Nomad's clock.
+	CreateTime int64
+
+	region string
+}
+
+func (a *allocation) created() time.Time { return time.Unix(0, a.CreateTime) }
+
+// terminal lists the statuses that end an allocation, so that a status which a
+// later Nomad adds counts as alive.
+func (a *allocation) terminal() bool {
+	return a.ClientStatus == api.AllocClientStatusComplete || a.ClientStatus == api.AllocClientStatusFailed || a.ClientStatus == api.AllocClientStatusLost
+}
+
+// evidence is all that one look knows. Its methods make no request. Whatever it
+// leaves out counts as doubt, so its zero value finds nothing dead.
+type evidence struct {
+	soleCluster bool
+	margin      time.Duration
+
 	regions []string
-	// status is the client status of each allocation that Nomad knows.
-	status map[string]string
+	allocs  map[string]allocation
 	// notFound holds the allocations for which every region said "alloc not found".
 	notFound map[string]bool
-
-	keyIDs, nodeIDs map[string]bool
-	consulNodes     map[consulNode]bool
-
+	// keys holds the public keys of each region.
+	keys    map[string]jwks.Keys
+	nodeIDs map[string]bool
+	// consulNodes holds the Consul nodes that the clients of the proven regions use.
+	consulNodes map[consulNode]bool
 	// names is nil unless every live allocation was read.
 	names *nameIndex
+
+	pairing
+	rivals rivals
 }
 
 // consulNode has its datacenter, since a name is unique only within one.
@@ -32,49 +62,93 @@ func newConsulNode(datacenter, name string) consulNode {
 	return consulNode{strings.ToLower(datacenter), strings.ToLower(name)}
 }
 
-// verdict is [Kept], [Suspected] or [Dead], and why.
-type verdict struct {
-	outcome Outcome
-	reason  string
+func (e *evidence) hasNode(id string) bool { return id != "" && e.nodeIDs[id] }
+
+func (e *evidence) hasKey(id string) bool {
+	for _, keys := range e.keys {
+		for _, key := range keys {
+			if id != "" && key.KeyID == id {
+				return true
+			}
+		}
+	}
+	return false
 }
 
-// terminal lists the statuses that end an allocation, so that one which a later
-// Nomad adds counts as alive.
-func terminal(status string) bool {
-	return status == api.AllocClientStatusComplete || status == api.AllocClientStatusFailed || status == api.AllocClientStatusLost
+// verdict is [Kept], [Suspected] or [Dead], and why.
+type verdict struct {
+	outcome   Outcome
+	reason    string
+	undecided undecided
 }
 
 var allocIDPattern = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
 
-// allocID is empty unless the stamp names an allocation as Nomad spells them.
+// allocIDOf is empty unless the stamp names an allocation as Nomad spells them.
 // Anyone who can log in can write a stamp, and this value goes into a URL.
-func (t Token) allocID() string {
-	if !allocIDPattern.MatchString(t.Stamp.AllocID) {
+func allocIDOf(token consul.Token) string {
+	if !allocIDPattern.MatchString(token.Stamp.AllocID) {
 		return ""
 	}
-	return t.Stamp.AllocID
+	return token.Stamp.AllocID
 }
 
-// stock reports whether the stamp is stock Nomad's: a name, and from 2.0.5 a node.
-func (t Token) stock() bool {
-	s := t.Stamp
-	return s.AllocID+s.JobID+s.Namespace+s.Region+s.Identity+s.KeyID == "" &&
-		(strings.HasPrefix(s.RequestedBy, servicePrefix) || strings.HasPrefix(s.RequestedBy, taskPrefix))
-}
-
-// judgeToken is pure, as is [cluster.judgeInstance].
-func (c cluster) judgeToken(token Token, soleCluster bool) verdict {
-	switch {
-	case token.stock():
-		return c.judgeStock(token.Stamp.RequestedBy, soleCluster)
-	case token.allocID() == "":
-		return verdict{Kept, "its description is neither consulhook's stamp nor stock Nomad's"}
+// judge gives a verdict on all that Consul holds. Instances come first.
+func (e *evidence) judge(inventory consul.Inventory) (things []*thing, counts []NameCount) {
+	things = make([]*thing, 0, len(inventory.Instances)+len(inventory.Tokens))
+	for _, instance := range inventory.Instances {
+		things = append(things, e.instanceThing(instance))
 	}
-	return c.judgeAllocation(token.allocID(), c.ownerOfToken(token, soleCluster))
+	byName := map[string]map[undecided]int{}
+	for _, token := range inventory.Tokens {
+		v := e.judgeToken(token)
+		things = append(things, e.tokenThing(token, v))
+		if name := token.Stamp.RequestedBy; v.undecided != notCounted {
+			if byName[name] == nil {
+				byName[name] = map[undecided]int{}
+			}
+			byName[name][v.undecided]++
+		}
+	}
+	return things, e.countUndecided(byName)
 }
 
-func (c cluster) judgeInstance(instance Instance, soleCluster bool) verdict {
-	return c.judgeAllocation(instance.AllocID, c.ownerOfInstance(instance, soleCluster))
+func (e *evidence) instanceThing(instance consul.Instance) *thing {
+	v, alloc := e.judgeAllocation(instance.AllocID, e.ownerOfInstance(instance)), e.allocs[instance.AllocID]
+	t := &thing{place: instance.Place, onAgent: instance.OnAgent, Item: Item{
+		Kind: KindInstance, ID: instance.ID, Name: instance.Service, AllocID: instance.AllocID, Node: instance.Node,
+		JobID: alloc.JobID, Namespace: alloc.Namespace, Outcome: v.outcome, Reason: v.reason,
+	}}
+	if alloc.CreateTime != 0 {
+		t.created = alloc.created()
+	}
+	return t
+}
+
+func (e *evidence) tokenThing(token consul.Token, v verdict) *thing {
+	alloc := e.allocs[token.Stamp.AllocID]
+	t := &thing{created: token.Created, Item: Item{
+		Kind: KindToken, ID: token.AccessorID, Name: token.Stamp.RequestedBy, AllocID: allocIDOf(token), AuthMethod: token.AuthMethod,
+		JobID: cmp.Or(alloc.JobID, token.Stamp.JobID), Namespace: cmp.Or(alloc.Namespace, token.Stamp.Namespace),
+		Outcome: v.outcome, Reason: v.reason, MaybeInUse: v.undecided == maybeInUse,
+	}}
+	t.place.Namespace, t.place.Partition = token.Namespace, token.Partition
+	if method := e.methods[token.AuthMethod]; method != nil && t.Namespace == "" {
+		if scope := method.scopeOf(token); len(scope.namespaces) == 1 {
+			t.Namespace = scope.namespaces[0]
+		}
+	}
+	return t
+}
+
+func (e *evidence) judgeToken(token consul.Token) verdict {
+	switch {
+	case isStock(token):
+		return e.judgeStock(token)
+	case allocIDOf(token) == "":
+		return verdict{outcome: Kept, reason: "its description is neither consulhook's stamp nor stock Nomad's"}
+	}
+	return e.judgeAllocation(token.Stamp.AllocID, e.ownerOfToken(token))
 }
 
 // owner says whether a thing is this cluster's, and on what evidence.
@@ -85,65 +159,74 @@ type owner struct {
 
 var ownerByFlag = owner{true, "--sole-cluster rules out another cluster"}
 
-func (c cluster) ownerOfToken(token Token, soleCluster bool) owner {
-	switch stamp := token.Stamp; {
-	case stamp.KeyID != "" && c.keyIDs[stamp.KeyID]:
+func (e *evidence) ownerOfToken(token consul.Token) owner {
+	switch stamp, method := token.Stamp, e.methods[token.AuthMethod]; {
+	case e.hasKey(stamp.KeyID):
 		return owner{true, "this cluster's key signed its login"}
-	case stamp.NodeID != "" && c.nodeIDs[stamp.NodeID]:
+	case e.hasNode(stamp.NodeID):
 		return owner{true, "its node is this cluster's"}
-	case stamp.Region != "" && !slices.Contains(c.regions, stamp.Region):
+	case stamp.Region != "" && !slices.Contains(e.regions, stamp.Region):
 		return owner{false, fmt.Sprintf("its stamp names region %.100q, which this cluster does not have", stamp.Region)}
-	case soleCluster:
+	case method == nil:
+		return owner{false, "its auth method was not read"}
+	case method.doubt != "":
+		return owner{false, method.doubt}
+	case e.soleCluster:
 		return ownerByFlag
 	}
-	return owner{false, "neither its key nor its node is this cluster's; see --sole-cluster"}
+	return owner{false, "it names no key or node of this cluster; see --sole-cluster"}
 }
 
-func (c cluster) ownerOfInstance(instance Instance, soleCluster bool) owner {
-	switch {
-	case instance.Node != "" && c.consulNodes[newConsulNode(instance.Datacenter, instance.Node)]:
-		return owner{true, "a node of this cluster uses its Consul node"}
-	case soleCluster:
+func (e *evidence) ownerOfInstance(instance consul.Instance) owner {
+	switch onOurNode := instance.Node != "" && e.consulNodes[newConsulNode(instance.Datacenter, instance.Node)]; {
+	case e.flagCoversInstances():
 		return ownerByFlag
+	case onOurNode && e.rivals.mayHold(instance):
+		return owner{false, "a token for it may be another cluster's"}
+	case onOurNode:
+		return owner{true, "this cluster uses this Consul, and one of its nodes uses the instance's Consul node"}
+	case e.shared != "":
+		return owner{false, "no node of this cluster is known to use its Consul node, and " + e.shared}
 	}
 	return owner{false, "no node of this cluster is known to use its Consul node; see --sole-cluster"}
 }
 
-func (c cluster) judgeAllocation(id string, owner owner) verdict {
-	status, known := c.status[id]
-	switch {
-	case known && terminal(status):
-		return verdict{Dead, "its allocation is " + status}
+func (e *evidence) flagCoversInstances() bool {
+	return e.soleCluster && len(e.proven) > 0 && e.shared == ""
+}
+
+func (e *evidence) judgeAllocation(id string, owner owner) verdict {
+	switch alloc, known := e.allocs[id]; {
+	case known && alloc.terminal():
+		return verdict{outcome: Dead, reason: "its allocation is " + alloc.ClientStatus}
 	case known:
-		return verdict{Kept, "its allocation is " + status}
+		return verdict{outcome: Kept, reason: "its allocation is " + alloc.ClientStatus}
 	case !owner.ours:
-		return verdict{Suspected, "Nomad does not list its allocation, but " + owner.evidence}
-	case !c.notFound[id]:
-		return verdict{Suspected, "Nomad neither lists its allocation nor denies having it"}
+		return verdict{outcome: Suspected, reason: "Nomad does not list its allocation, but " + owner.evidence}
+	case !e.notFound[id]:
+		return verdict{outcome: Suspected, reason: "Nomad neither lists its allocation nor denies having it"}
 	}
-	return verdict{Dead, "Nomad does not know its allocation, and " + owner.evidence}
+	return verdict{outcome: Dead, reason: "Nomad does not know its allocation, and " + owner.evidence}
 }
 
-func (c cluster) judgeStock(requestedBy string, soleCluster bool) verdict {
-	const stock = "stock Nomad's token names no allocation"
-	if c.names == nil {
-		return verdict{Suspected, stock + ", and the live ones were not read"}
+// atBothLooks leaves dead only what was dead before the grace and after it. It
+// returns the things of the second look, and the dead ones that have gone since the first.
+func atBothLooks(first, second []*thing) []*thing {
+	deadBefore := map[key]bool{}
+	for _, t := range first {
+		deadBefore[t.key()] = t.dead()
 	}
-	switch asker, found := c.names.asker(requestedBy); {
-	case found && asker.doubt != "":
-		return verdict{Suspected, fmt.Sprintf("%s, and live allocation %s could have asked for it, since %s", stock, asker.allocID, asker.doubt)}
-	case found:
-		return verdict{Suspected, fmt.Sprintf("%s, and live allocation %s could have asked for it", stock, asker.allocID)}
-	case !soleCluster:
-		return verdict{Suspected, stock + "; no live one here could have asked for it, but another cluster's could; see --sole-cluster"}
+	for _, t := range second {
+		if t.dead() && !deadBefore[t.key()] {
+			t.Outcome, t.Reason = Suspected, t.Reason+", but only at the second look"
+		}
+		delete(deadBefore, t.key())
 	}
-	return verdict{Dead, stock + ", and no live one could have asked for it"}
-}
-
-// atBothLooks condemns only what was dead before the grace and after it.
-func atBothLooks(deadBefore bool, after verdict) verdict {
-	if after.outcome == Dead && !deadBefore {
-		return verdict{Suspected, after.reason + ", but only at the second look"}
+	for _, t := range first {
+		if deadBefore[t.key()] {
+			t.settle(Gone, "it went during the grace")
+			second = append(second, t)
+		}
 	}
-	return after
+	return second
 }

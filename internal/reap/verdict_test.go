@@ -1,47 +1,106 @@
 package reap
 
 import (
+	"crypto/ed25519"
+	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
-	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/jobfile"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/testutil"
 )
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
 
+const simulatedMargin = 10 * time.Minute
+
+// The two Nomad clusters. A name is also that of the cluster's key and of its own auth method.
+var simulatedClusters = []string{"blue", "gold"}
+
+// layout is how the two clusters use Consul. Their nodes always have the same names.
+type layout string
+
+const (
+	// ownConsuls has a Consul for each. The one that is listed is blue's.
+	ownConsuls layout = "own Consuls"
+	ownMethods layout = "one Consul, and an auth method for each"
+	oneMethod  layout = "one Consul, and one auth method"
+)
+
 // simulated is an allocation as it truly is, with all that it put in Consul.
 type simulated struct {
-	alloc *api.Allocation
-	// home is "ours" or "theirs", and names its cluster's key, node and Consul datacenter.
+	allocation
+	asks []ask
 	home string
 	// status is what Nomad says at each look; it has forgotten the allocation if that is "".
-	status    [2]string
-	alive     bool
-	tokens    []Token
-	instances []Instance
+	status [2]string
+	alive  bool
+	consul.Inventory
 }
 
-func simulate(t *testing.T, r *rand.Rand, sole bool) simulated {
-	name := func() string {
-		return pick(r, "web", "api-${NOMAD_META_env}", "${NOMAD_GROUP_NAME}-x", "${TIER}", "db-${meta.rack}", "N${NOMAD_ALLOC_INDEX}", "x-${NOMAD_META_via}")
+func keysOf(cluster string) jwks.Keys {
+	return jwks.Keys{{KeyID: cluster, Key: ed25519.PublicKey(fmt.Sprintf("%32s", cluster))}}
+}
+
+func simulatedMethods(r *rand.Rand, layout layout, leeway time.Duration) (methods []*authMethod) {
+	names := []string{"blue"}
+	if layout == ownMethods {
+		names = simulatedClusters
 	}
-	task := testutil.Task(pick(r, "app", "log"), name())
+	var roles []consulapi.ACLRole
+	for _, namespace := range []string{"default", "prod"} {
+		roles = append(roles, consulapi.ACLRole{Name: workloadauth.TaskRole(namespace), CreateIndex: 1})
+	}
+	for _, name := range names {
+		method := &authMethod{name: name, chosen: r.IntN(4) > 0, keys: keysOf(name), leeway: leeway}
+		method.roles = newRoleRules([]*consulapi.ACLBindingRule{workloadauth.TaskRule(name)}, roles, "nomad_namespace")
+		if layout == oneMethod {
+			method.keys = append(method.keys, keysOf("gold")...)
+		}
+		switch pick(r, "URL", "copy", "old copy", "unreachable URL") {
+		case "URL":
+			method.keysURL = name
+		case "old copy":
+			method.keys = append(method.keys, keysOf("retired")...)
+		case "unreachable URL":
+			// One URL that serves the keys of two clusters, and cannot be read, hides the second.
+			if layout != oneMethod {
+				method.keys, method.keysURL, method.keysErr = nil, name, errors.New("unreachable")
+			}
+		}
+		methods = append(methods, method)
+	}
+	return methods
+}
+
+func simulatedAlloc(t *testing.T, r *rand.Rand) *api.Allocation {
+	name := pick(r, "web", "api-${NOMAD_META_env}", "${NOMAD_GROUP_NAME}-x", "${TIER}", "db-${meta.rack}", "N${NOMAD_ALLOC_INDEX}", "x-${NOMAD_META_via}")
+	task := testutil.Task(pick(r, "app", "log"), name)
 	task.Env, task.Meta = map[string]string{"TIER": pick(r, "gold", "${NOMAD_META_env}")}, map[string]string{pick(r, "env", "other"): "task"}
 	group := testutil.Group(testutil.Services(pick(r, "web", "api-${NOMAD_META_env}", "g-${node.datacenter}")), task)
 	group.Meta = map[string]string{"env": pick(r, "prod", "test", "dev"), "via": "${meta.rack}"}
-	s := simulated{alloc: testutil.Alloc(t, group), home: "ours", alive: r.IntN(2) == 0}
-	s.alloc.ID = fmt.Sprintf("%08x-0000-0000-0000-000000000000", r.Uint32())
-	if !sole {
-		s.home = pick(r, "ours", "theirs")
+	return testutil.Alloc(t, group)
+}
+
+// simulate makes an allocation whose tokens seem older than they are by up to lag.
+func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration) simulated {
+	alloc, created := simulatedAlloc(t, r), time.Unix(1e9, 0).Add(time.Duration(r.Int64N(int64(6*time.Hour))))
+	s := simulated{asks: asksOf(alloc, nil), home: pick(r, simulatedClusters...), alive: r.IntN(2) == 0}
+	s.allocation = allocation{
+		ID: fmt.Sprintf("%08x-0000-0000-0000-000000000000", r.Uint32()), CreateTime: created.UnixNano(),
+		Namespace: pick(r, "default", "prod"), NodeID: s.home + pick(r, "1", "2"), region: "global",
 	}
 	for look := range s.status {
 		if s.status[look] = pick(r, "complete", "failed", "lost", ""); s.alive {
@@ -52,131 +111,141 @@ func simulate(t *testing.T, r *rand.Rand, sole bool) simulated {
 	if s.alive && r.IntN(3) == 0 {
 		s.status[r.IntN(2)] = pick(r, "", "lost")
 	}
-	plan, err := hooks.Wanted(s.alloc, testutil.Node())
+	if layout == ownConsuls && s.home != "blue" {
+		return s
+	}
+	plan, err := hooks.Wanted(alloc, testutil.Node())
 	must.NoError(t, err)
-	for _, login := range plan.Logins {
-		stock := consultoken.Stamp{RequestedBy: login.Key().RequestedBy()}
-		ours := stock
-		ours.AllocID, ours.KeyID, ours.NodeID, ours.Region = s.alloc.ID, pick(r, "", "rotated", s.home), pick(r, "", s.home), pick(r, "", "global")
-		s.tokens = append(s.tokens, Token{Stamp: stock}, Token{Stamp: ours})
-		s.instances = append(s.instances, Instance{AllocID: s.alloc.ID, Datacenter: s.home, Node: pick(r, "", "node1", "NODE1")})
+	stamp := consultoken.Stamp{NodeID: pick(r, "", s.NodeID)}
+	if r.IntN(2) == 0 {
+		stamp.AllocID, stamp.KeyID, stamp.Region = s.ID, pick(r, "", "retired", s.home), pick(r, "", "global")
+	}
+	for i, login := range plan.Logins {
+		token := consul.Token{AccessorID: fmt.Sprint(s.ID, i), AuthMethod: s.home, Stamp: stamp, CreateIndex: 2, Created: created.Add(pick(r, -lag, 0, time.Hour))}
+		if token.Stamp.RequestedBy = login.Key().RequestedBy(); layout == oneMethod {
+			token.AuthMethod = "blue"
+		}
+		if login.Key().Service {
+			place := consultoken.Place{Node: pick(r, "", "node1", "NODE1", "node2")}
+			s.Instances = append(s.Instances, consul.Instance{ID: fmt.Sprint("instance", s.ID, i), Service: login.Name, AllocID: s.ID, Datacenter: "dc1", Place: place})
+		} else {
+			token.Roles = []string{workloadauth.TaskRole(s.Namespace)}
+		}
+		s.Tokens = append(s.Tokens, token)
 	}
 	return s
 }
 
-// lookAt sees a live allocation by its list or by its ID, or else fails to ask.
-func lookAt(r *rand.Rand, look int, all []simulated) cluster {
-	c := cluster{
-		regions: []string{"global"}, status: map[string]string{}, notFound: map[string]bool{},
-		keyIDs: map[string]bool{"ours": true, "": true}, nodeIDs: map[string]bool{"ours": true, "": true},
-		consulNodes: map[consulNode]bool{{"ours", "node1"}: true, {"theirs", ""}: true},
+// lookAt asks one cluster. It sees an allocation by its list or by its ID, or else fails to ask.
+func lookAt(r *rand.Rand, look int, asked string, sole bool, methods []*authMethod, all []simulated) ([]*thing, error) {
+	e := evidence{
+		soleCluster: sole, margin: simulatedMargin, regions: []string{"global"}, allocs: map[string]allocation{}, notFound: map[string]bool{},
+		keys: map[string]jwks.Keys{"global": keysOf(asked)}, nodeIDs: map[string]bool{asked + "1": true, asked + "2": true, "": true},
 	}
-	var asks []ask
-	complete := true
+	found, asks, complete := listing{methods: methods}, map[allocation][]ask{}, true
+	var tokens []consul.Token
 	for _, s := range all {
-		switch status := s.status[look]; {
+		tokens, found.Instances = append(tokens, s.Tokens...), append(found.Instances, s.Instances...)
+		switch s.ClientStatus = s.status[look]; {
 		case r.IntN(20) == 0:
 			complete = false
-		case s.home != "ours" || status == "":
-			c.notFound[s.alloc.ID] = true
+		case s.home != asked || s.ClientStatus == "":
+			e.notFound[s.ID] = true
 		default:
-			if c.status[s.alloc.ID] = status; !terminal(status) {
-				asks = append(asks, asksOf(s.alloc, nil)...)
+			if e.allocs[s.ID] = s.allocation; !s.terminal() {
+				asks[s.allocation] = s.asks
 			}
 		}
 	}
-	if complete {
-		c.names = newNameIndex(asks)
+	found.Tokens = slices.DeleteFunc(slices.Clone(tokens), func(token consul.Token) bool {
+		return !slices.ContainsFunc(methods, func(m *authMethod) bool { return m.chosen && m.name == token.AuthMethod })
+	})
+	if err := e.pair(found); err != nil {
+		return nil, err
 	}
-	return c
+	if e.proven["global"] {
+		e.consulNodes = map[consulNode]bool{{"dc1", "node1"}: true, {"dc1", ""}: true}
+	}
+	e.noteRivals(slices.DeleteFunc(tokens, func(token consul.Token) bool { return !slices.Contains(e.notOnlyOurs(), token.AuthMethod) }))
+	if complete {
+		e.names = newNameIndex(asks)
+	}
+	things, _ := e.judge(found.Inventory)
+	return things, nil
 }
 
-func TestNothingOfALiveAllocationIsCondemned(t *testing.T) {
+func TestNothingAliveGoesWhicheverNomadIsAsked(t *testing.T) {
 	t.Parallel()
-	condemned := map[string]int{}
-	for seed := range uint64(200) {
+	removed := map[string]bool{}
+	for seed := range uint64(1000) {
 		r := rand.New(rand.NewPCG(seed, 0))
-		sole := r.IntN(2) == 0
-		all := make([]simulated, 1+r.IntN(5))
+		layout, leeway := pick(r, ownConsuls, ownMethods, oneMethod), pick(r, 0, time.Hour)
+		methods := simulatedMethods(r, layout, leeway)
+		all, owners := make([]simulated, 1+r.IntN(6)), map[string]simulated{}
 		for i := range all {
-			all[i] = simulate(t, r, sole)
+			all[i] = simulate(t, r, layout, simulatedMargin+leeway)
+			for _, token := range all[i].Tokens {
+				owners[token.AccessorID] = all[i]
+			}
+			for _, instance := range all[i].Instances {
+				owners[instance.ID] = all[i]
+			}
 		}
-		first, second := lookAt(r, 0, all), lookAt(r, 1, all)
-		for _, s := range all {
-			check := func(kind string, before, after verdict) {
-				if final := atBothLooks(before.outcome == Dead, after); final.outcome == Dead {
-					must.False(t, s.alive || s.home != "ours", must.Sprintf("seed %d: %s of %q in %s: %s", seed, kind, s.status, s.home, final.reason))
-					condemned[kind]++
-				}
+		// The flag may be given wrongly, unless a copy of the keys makes that impossible to see.
+		sole := r.IntN(2) == 0 && (layout != oneMethod || methods[0].keysURL != "")
+		for _, asked := range simulatedClusters {
+			first, firstErr := lookAt(r, 0, asked, sole, methods, all)
+			second, secondErr := lookAt(r, 1, asked, sole, methods, all)
+			if layout == ownConsuls && asked != "blue" {
+				must.ErrorIs(t, firstErr, errUnpaired, must.Sprint("seed ", seed))
 			}
-			for _, token := range s.tokens {
-				check(fmt.Sprint("token, stock: ", token.stock()), first.judgeToken(token, sole), second.judgeToken(token, sole))
+			if firstErr != nil || secondErr != nil {
+				continue
 			}
-			for _, instance := range s.instances {
-				check("instance", first.judgeInstance(instance, sole), second.judgeInstance(instance, sole))
+			for _, thing := range slices.DeleteFunc(atBothLooks(first, second), func(t *thing) bool { return !t.dead() }) {
+				owner := owners[thing.ID]
+				must.False(t, owner.alive || owner.home != asked, must.Sprintf("seed %d, %s, asking %s: %+v of %q in %s", seed, layout, asked, thing.Item, owner.status, owner.home))
+				removed[fmt.Sprint(layout, ", ", thing.Kind, ", stock: ", thing.AllocID == "")] = true
 			}
 		}
 	}
 	// A verdict that kept everything would have passed so far.
-	must.MapLen(t, 3, condemned)
+	must.MapLen(t, 9, removed, must.Sprint(slices.Sorted(maps.Keys(removed))))
 }
 
-func TestAsksCoverTheRecordedJobs(t *testing.T) {
+func TestRolesThatSayNothingForCertain(t *testing.T) {
 	t.Parallel()
-	files, err := filepath.Glob("../../testdata/cases/*/alloc.json")
-	must.NoError(t, err)
-	must.SliceNotEmpty(t, files)
-	for _, file := range files {
-		alloc, err := jobfile.ReadAllocation(file)
-		must.NoError(t, err)
-		node, err := jobfile.ReadNode(filepath.Join(filepath.Dir(file), "node.json"))
-		must.NoError(t, err)
-		index := newNameIndex(asksOf(alloc, nil))
-		plan, _ := hooks.Wanted(alloc, node)
-		for _, login := range plan.Logins {
-			for _, name := range []string{login.Name, login.Workload} {
-				_, found := index.asker(consultoken.Key{Service: login.Key().Service, Name: name}.RequestedBy())
-				must.True(t, found, must.Sprint(file, " ", name))
-			}
-		}
+	perNamespace := &consulapi.ACLBindingRule{BindType: consulapi.BindingRuleBindTypeRole, BindName: "b_${value.ns}_tasks", ModifyIndex: 5}
+	binds := func(name string, index uint64) *consulapi.ACLBindingRule {
+		return &consulapi.ACLBindingRule{BindType: consulapi.BindingRuleBindTypeRole, BindName: name, ModifyIndex: index}
 	}
-}
-
-func TestAsks(t *testing.T) {
-	t.Parallel()
-	task := testutil.Task("app", "t-${NOMAD_META_app_tier}", "${NOMAD_TASK_NAME}.v1")
-	task.Meta = map[string]string{"app-tier": "gold"}
-	group := testutil.Group(append(testutil.Services("Web", "r-${meta.rack}", "u-${UNKNOWN}"), &api.Service{Name: "native", Provider: "nomad"}), task, &api.Task{Name: "plain"})
-	group.Meta = map[string]string{"app_tier": "tin"}
-	alloc := testutil.Alloc(t, group)
-	_, err := hooks.Wanted(alloc, testutil.Node())
-	must.Error(t, err)
-	index := newNameIndex(asksOf(alloc, nil))
-	for name, want := range map[string]bool{
-		"service_web": true, "service_webs": false, "task_web": false,
-		"service_t-gold": true, "service_t-tin": true, "service_t-lead": false,
-		"service_app.v1": true, "service_app-v1": false,
-		"service_r-anything": true, "service_u-": true, "service_native": false,
-		"task_app": true, "task_plain": false,
+	prod := consulapi.ACLRole{Name: "b_prod_tasks", CreateIndex: 5}
+	for name, c := range map[string]struct {
+		rules []*consulapi.ACLBindingRule
+		role  consulapi.ACLRole
+		want  string
+	}{
+		"the usual rule":                 {[]*consulapi.ACLBindingRule{perNamespace, binds("everyone", 5)}, prod, "no live one could"},
+		"another rule gives that role":   {[]*consulapi.ACLBindingRule{perNamespace, binds("b_dev_tasks", 5)}, prod, "live allocation p could"},
+		"a rule by job may give it":      {[]*consulapi.ACLBindingRule{perNamespace, binds("b_${value.job}_tasks", 5)}, prod, "live allocation p could"},
+		"the rule was changed since":     {[]*consulapi.ACLBindingRule{binds(perNamespace.BindName, 20)}, prod, "has changed since"},
+		"prod's role was made since":     {[]*consulapi.ACLBindingRule{perNamespace}, consulapi.ACLRole{Name: prod.Name, CreateIndex: 20}, "has changed since"},
+		"prod's role has a new name now": {[]*consulapi.ACLBindingRule{perNamespace}, consulapi.ACLRole{Name: "b_dev_tasks", CreateIndex: 5}, "has changed since"},
 	} {
-		_, found := index.asker("nomad_" + name)
-		must.Eq(t, want, found, must.Sprint(name))
+		e := evidence{soleCluster: true, names: newNameIndex(map[allocation][]ask{{ID: "p", Namespace: "Prod"}: {{pattern: "nomad_task_app", tokens: 1}}})}
+		e.methods = map[string]*judgedMethod{"b": {authMethod: &authMethod{roles: newRoleRules(c.rules, []consulapi.ACLRole{c.role}, "ns")}, trust: trustsOnlyOurs}}
+		got := e.judgeToken(consul.Token{AuthMethod: "b", CreateIndex: 10, Roles: []string{"everyone", "b_dev_tasks"}, Stamp: consultoken.Stamp{RequestedBy: "nomad_task_app"}})
+		must.StrContains(t, got.reason, c.want, must.Sprint(name))
+		must.Eq(t, name == "the usual rule", got.outcome == Dead, must.Sprint(name))
 	}
-
-	alloc.Job = nil
-	_, found := newNameIndex(asksOf(alloc, nil)).asker("nomad_task_any")
-	must.True(t, found)
 }
 
-func TestReachesCreation(t *testing.T) {
+func TestURLsThatDependOnTheMachine(t *testing.T) {
 	t.Parallel()
-	var jobs []*api.Job
-	for version := range uint64(5) {
-		jobs = append(jobs, &api.Job{Version: new(version), JobModifyIndex: new(10 * version)})
+	for address, want := range map[string]bool{
+		"http://localhost:4646/x": true, "https://127.0.0.2/x": true, "http://[::1]:4646": true, "http://0.0.0.0:4646": true,
+		"https://Nomad.Service.Consul.:4646/x": true, "https://nomad.example/x": false, "http://192.0.2.1:4646": false, "": false,
+	} {
+		must.Eq(t, want, dependsOnMachine(address), must.Sprint(address))
 	}
-	// It was placed under version 2, and now runs version 4.
-	alloc := &api.Allocation{CreateIndex: 25, Job: jobs[4]}
-	must.True(t, reachesCreation(alloc, jobs[2:]))
-	must.False(t, reachesCreation(alloc, jobs[3:]))
-	must.False(t, reachesCreation(alloc, slices.Delete(jobs, 3, 4)))
 }

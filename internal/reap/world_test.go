@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"os"
 	"slices"
 	"testing"
 	"time"
@@ -14,6 +15,9 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -25,8 +29,10 @@ type world struct {
 	logins                  *testutil.Logins
 	toConsul, toNomad       *testutil.Proxy
 	consulToken, nomadToken string
+	retry                   request.Retry
 }
 
+// mockMethod gives tokens with any stamp. It holds a copy of Nomad's key beside the mock signer's.
 const mockMethod = "nomad-workloads-exec"
 
 func newWorld(t *testing.T) *world {
@@ -40,6 +46,7 @@ func newWorldOn(t *testing.T, consul *testutil.Consul, options testutil.NomadOpt
 	options.ConsulToken = consul.NodeToken(t)
 	w := &world{consul: consul, nomad: testutil.StartNomad(t, options), logins: consul.NewLogins(t, mockMethod)}
 	consul.Trust(t, testutil.Trust{JWKSURL: w.nomad.JWKSURL()})
+	consul.AlsoTrust(t, mockMethod, w.nomad.PublicKey(t))
 	w.toConsul, w.toNomad = testutil.StartProxy(t, consul.Address), testutil.StartProxy(t, w.nomad.Address)
 	w.consulToken = consul.NewToken(t, examplePolicy(t, "consul"))
 	if options.ACLs {
@@ -57,18 +64,38 @@ func (w *world) run(t *testing.T, name string, test func(*testing.T, *world)) {
 	})
 }
 
+func examplePolicy(t testing.TB, system string) string {
+	t.Helper()
+	rules, err := os.ReadFile("../../examples/reap/" + system + "-policy.hcl")
+	must.NoError(t, err)
+	return string(rules)
+}
+
 // reaper applies, and inherits a namespace as a task would.
 func (w *world) reaper(t *testing.T, config Config) *Reaper {
 	t.Helper()
-	nomad, err := api.NewClient(&api.Config{Address: "http://" + w.toNomad.Address, SecretID: w.nomadToken, Namespace: "inherited"})
+	var err error
+	config.Nomad, err = nomad.New(&api.Config{Address: "http://" + w.toNomad.Address, SecretID: w.nomadToken, Namespace: "inherited"}, w.retry)
 	must.NoError(t, err)
-	t.Cleanup(nomad.Close)
-	config.Nomad, config.Consul, config.Apply = nomad, consulClient(t, w.toConsul.Config(w.consulToken)), true
-	config.Grace = cmp.Or(config.Grace, time.Millisecond)
+	t.Cleanup(config.Nomad.Close)
+	config.Consul, err = consul.New(w.toConsul.Config(w.consulToken), w.retry)
+	must.NoError(t, err)
+	t.Cleanup(config.Consul.Close)
+	config.Apply, config.Grace, config.ClockMargin = true, cmp.Or(config.Grace, time.Millisecond), cmp.Or(config.ClockMargin, 10*time.Minute)
 	if config.AuthMethods == nil {
-		config.AuthMethods = DefaultAuthMethods()
+		config.AuthMethods = consul.DefaultAuthMethods()
 	}
 	return New(config)
+}
+
+// report makes a pass that removes nothing.
+func (w *world) report(t *testing.T, config Config) Report {
+	t.Helper()
+	reaper := w.reaper(t, config)
+	reaper.config.Apply = false
+	report, err := reaper.Pass(t.Context())
+	must.NoError(t, err)
+	return report
 }
 
 func (w *world) pass(t *testing.T, config Config) Report {
@@ -161,15 +188,19 @@ func itemOf(t *testing.T, report Report, id string) Item {
 }
 
 func (w *world) writes() []testutil.Request {
-	return slices.DeleteFunc(w.toConsul.Requests(testutil.Match{}), func(r testutil.Request) bool { return r.Method == http.MethodGet })
+	return slices.DeleteFunc(w.toConsul.Requests(testutil.Match{}), func(r testutil.Request) bool {
+		return r.Method == http.MethodGet || r.Path == "/v1/internal/acl/authorize"
+	})
 }
 
 // before runs do on the test's goroutine while a pass waits for the selected request.
 func (w *world) before(t *testing.T, proxy *testutil.Proxy, match testutil.Match, config Config, do func()) (report Report, err error) {
 	t.Helper()
-	release, done, reaper := make(chan struct{}), make(chan struct{}), w.reaper(t, config)
+	// The request may time out while it is held.
+	patient := *w
+	patient.retry.For = time.Hour
+	release, done, reaper := make(chan struct{}), make(chan struct{}), patient.reaper(t, config)
 	rule := proxy.Inject(match, testutil.Hold(release))
-	reaper.nomad.timeout = time.Hour
 	go func() {
 		defer close(done)
 		report, err = reaper.Pass(t.Context())

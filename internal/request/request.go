@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/url"
 	"time"
 
@@ -63,6 +64,12 @@ func Classify(err error) consultoken.Cause {
 		return consultoken.CauseRejected
 	}
 	return consultoken.Classify(err)
+}
+
+// NoConnection reports whether a request failed because no connection could be made.
+func NoConnection(err error) bool {
+	failure, ok := errors.AsType[*net.OpError](err)
+	return ok && failure.Op == "dial"
 }
 
 // Sleep waits, and returns an error only if ctx has ended.

@@ -1,0 +1,163 @@
+package reap
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/internal/workloadauth"
+)
+
+// authMethod is an auth method that some Nomad cluster logs in with.
+type authMethod struct {
+	name, namespace string
+	// chosen says that --auth-method names it, so that its tokens are judged.
+	chosen bool
+
+	// keys are those that it trusts. If they could not be read, keysErr says why.
+	keys    jwks.Keys
+	keysErr error
+	// keysURL is empty if the method holds a copy of its keys.
+	keysURL string
+
+	// leeway is how early, beyond Consul's default, it accepts a JWT.
+	leeway time.Duration
+	roles  roleRules
+	// boundNamespaces are the Consul namespaces that its namespace rules name.
+	boundNamespaces []string
+}
+
+// readAuthMethods returns the chosen auth methods that exist, and all others
+// that are for Nomad. Those others show whether another cluster uses this Consul.
+func readAuthMethods(ctx context.Context, client *consul.Client, chosen []string) ([]*authMethod, error) {
+	listed, err := consul.Get[[]api.ACLAuthMethodListEntry](ctx, client, "/v1/acl/auth-methods")
+	if err != nil {
+		return nil, client.Explain("listing the auth methods", "acl:read", err)
+	}
+	methods, indexes := make([]*authMethod, len(listed)), []int{}
+	for i, entry := range listed {
+		if entry.Type == "jwt" || slices.Contains(chosen, entry.Name) {
+			indexes = append(indexes, i)
+		}
+	}
+	err = request.ForEach(ctx, indexes, func(ctx context.Context, i int) (err error) {
+		name := listed[i].Name
+		methods[i], err = readAuthMethod(ctx, client, name, slices.Contains(chosen, name))
+		return client.Explain(fmt.Sprintf("reading auth method %q", name), "acl:read", err)
+	})
+	return slices.DeleteFunc(methods, func(m *authMethod) bool { return m == nil }), err
+}
+
+func readAuthMethod(ctx context.Context, client *consul.Client, name string, chosen bool) (*authMethod, error) {
+	stored, err := client.AuthMethod(ctx, name)
+	if err != nil || stored == nil {
+		return nil, err
+	}
+	m := &authMethod{name: name, namespace: stored.Namespace, chosen: chosen}
+	for _, rule := range stored.NamespaceRules {
+		m.boundNamespaces = append(m.boundNamespaces, rule.BindNamespace)
+	}
+	if stored.Type != "jwt" {
+		return m, nil
+	}
+	config, err := workloadauth.ConfigOf(stored)
+	if err != nil || !chosen && !isForNomad(config) {
+		return nil, err
+	}
+	if m.leeway, err = leewayOf(stored); err != nil {
+		return nil, err
+	}
+	if chosen {
+		if m.roles, err = readRoleRules(ctx, client, name, config); err != nil {
+			return nil, err
+		}
+	}
+	m.keysURL = cmp.Or(config.JWKSURL, config.OIDCDiscoveryURL)
+	if dependsOnMachine(m.keysURL) {
+		if member, err := runsOnMember(ctx, client); err != nil || !member {
+			m.keysErr = errors.New("their URL is a loopback or .consul address, which may lead elsewhere from this machine, where no agent of this Consul runs")
+			return m, err
+		}
+	}
+	var source string
+	if m.keys, source, err = jwks.TrustedBy(ctx, config); err != nil {
+		m.keysErr = fmt.Errorf("its %s gives: %w", source, err)
+	}
+	return m, nil
+}
+
+func isForNomad(config workloadauth.JWTConfig) bool {
+	return slices.Contains(config.BoundAudiences, workloadauth.Audience) ||
+		slices.ContainsFunc(slices.Collect(maps.Keys(config.ClaimMappings)), func(claim string) bool { return strings.Contains(claim, "nomad_") })
+}
+
+// leewayOf adds up the settings that let Consul accept a JWT before its time.
+func leewayOf(method *api.ACLAuthMethod) (time.Duration, error) {
+	var config struct{ ClockSkewLeeway, NotBeforeLeeway consulDuration }
+	encoded, err := json.Marshal(method.Config)
+	if err == nil {
+		err = json.Unmarshal(encoded, &config)
+	}
+	// A negative value turns a leeway off.
+	return time.Duration(max(config.ClockSkewLeeway, 0) + max(config.NotBeforeLeeway, 0)), err
+}
+
+// consulDuration is a number of nanoseconds, with or without quotes. It may also be written as "5m".
+type consulDuration time.Duration
+
+func (d *consulDuration) UnmarshalJSON(encoded []byte) error {
+	var number json.Number
+	if json.Unmarshal(encoded, &number) == nil {
+		nanoseconds, _ := number.Float64() // null is 0.
+		*d = consulDuration(nanoseconds)
+		return nil
+	}
+	parsed, err := time.ParseDuration(strings.Trim(string(encoded), `"`))
+	*d = consulDuration(parsed)
+	return err
+}
+
+// dependsOnMachine reports whether a URL leads to a different server in each
+// cluster. On a laptop, localhost:4646 may well be the wrong Nomad itself.
+func dependsOnMachine(address string) bool {
+	parsed, err := url.Parse(address)
+	if err != nil {
+		return false
+	}
+	host := strings.TrimSuffix(strings.ToLower(parsed.Hostname()), ".")
+	ip, _ := netip.ParseAddr(host)
+	return host == "localhost" || ip.IsLoopback() || ip.IsUnspecified() || strings.HasSuffix(host, ".consul")
+}
+
+// runsOnMember reports whether an agent of this Consul has one of this machine's addresses.
+func runsOnMember(ctx context.Context, client *consul.Client) (bool, error) {
+	members, err := consul.Get[[]struct{ Addr netip.Addr }](ctx, client, "/v1/agent/members")
+	if err != nil {
+		return false, err
+	}
+	// A machine that cannot list its addresses is not known to be a member.
+	own, _ := net.InterfaceAddrs()
+	for _, address := range own {
+		prefix, _ := netip.ParsePrefix(address.String())
+		for _, member := range members {
+			if member.Addr == prefix.Addr() {
+				return true, nil
+			}
+		}
+	}
+	return false, nil
+}
