@@ -10,8 +10,46 @@ import (
 	"github.com/hashicorp/consul/api"
 )
 
-// login exchanges a JWT for a token, in a slot that the caller has reserved.
+// abandonLoginsAfter is how long a manager that is closing waits for logins that Consul has not answered.
+const abandonLoginsAfter = 2 * time.Second
+
+// loginFrom logs in with the source's JWT, and tries once more where that is known to help.
+func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Token, error) {
+	try := func() (Token, error) {
+		jwt, err := jwts.JWT(ctx, spec.Key)
+		if err != nil {
+			return Token{}, noIdentity(err)
+		}
+		token, err := c.login(ctx, spec, jwt)
+		if Classify(err) == CauseJWTExpired {
+			jwts.Expired(spec.Key, jwt)
+		}
+		return token, err
+	}
+	token, err := try()
+	switch Classify(err) {
+	case CauseJWTExpired:
+		return try()
+	case CauseAuthMethodMissing, CauseNoBinding:
+		// A server that is replaying its log may have yet to hear of the method or its
+		// rules. It answers a consistent read, with whatever result, only after that.
+		if err := c.readSelf(ctx, Token{}, true); err != nil && temporary(err) {
+			return Token{}, err
+		}
+		return try()
+	}
+	return token, err
+}
+
+// login exchanges a JWT for a token. A request that was sent runs on after ctx
+// has ended: Consul makes the token regardless, and only the reply says what to log out.
 func (c *Client) login(ctx context.Context, spec Spec, jwt Secret) (Token, error) {
+	if err := c.reserve(ctx); err != nil {
+		return Token{}, err
+	}
+	ctx, abandon := context.WithCancel(context.WithoutCancel(ctx))
+	defer abandon()
+	defer context.AfterFunc(c.closing, func() { time.AfterFunc(abandonLoginsAfter, abandon) })()
 	spec = spec.stamped(jwt)
 	sent := time.Now()
 	var created *api.ACLToken
@@ -29,12 +67,11 @@ func (c *Client) login(ctx context.Context, spec Spec, jwt Secret) (Token, error
 		return Token{}, &consulError{CauseRejected, errors.New("the reply holds no token")}
 	}
 	token := Token{
-		Spec:        spec,
-		AccessorID:  created.AccessorID,
-		Secret:      NewSecret(created.SecretID),
-		Namespace:   created.Namespace,
-		Partition:   cmp.Or(created.Partition, spec.Partition),
-		createIndex: created.CreateIndex,
+		Spec:       spec,
+		AccessorID: created.AccessorID,
+		Secret:     NewSecret(created.SecretID),
+		Namespace:  created.Namespace,
+		Partition:  cmp.Or(created.Partition, spec.Partition),
 	}
 	if created.ExpirationTime != nil {
 		// Both of Consul's times are on its clock; only their distance is ours to use.
@@ -61,12 +98,6 @@ func (c *Client) readSelf(ctx context.Context, token Token, consistent bool) err
 		_, _, err := client.ACL().TokenReadSelf(options.WithContext(ctx))
 		return err
 	})
-}
-
-// awaitReadable waits until a stale read finds a new token, since that is how
-// agents will resolve it.
-func (c *Client) awaitReadable(ctx context.Context, token Token) error {
-	return retry(ctx, func() error { return notReplicated(c.readSelf(ctx, token, false)) })
 }
 
 // gone reports whether the token no longer exists. A stale read spares the
@@ -98,15 +129,6 @@ func (c *Client) logout(ctx context.Context, token Token) error {
 		return notReplicated(err)
 	case Classify(readErr) != CauseTokenNotFound:
 		return readErr
-	}
-	return nil
-}
-
-// awaitReplay returns once the servers have applied their whole log. Any answer
-// of theirs to a consistent read shows that.
-func (c *Client) awaitReplay(ctx context.Context) error {
-	if err := c.readSelf(ctx, Token{}, true); err != nil && temporary(err) {
-		return err
 	}
 	return nil
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/hashicorp/consul/api"
 )
 
-// Cause is the class of an error from Consul. Its values are stable.
+// Cause is the class of an error on the way to or from Consul. Its values are stable.
 type Cause string
 
 // The causes that [Classify] tells apart.
@@ -41,13 +41,20 @@ const (
 	CauseJWTClaims         Cause = "jwt-claims"
 	CauseJWTMalformed      Cause = "jwt-malformed"
 	CauseNoReplication     Cause = "no-token-replication"
+
+	// Consul has no part in these.
+	CauseSigningRefused Cause = "signing-refused"
+	CauseSigningFailed  Cause = "signing-failed"
+	CauseUnknownCluster Cause = "unknown-cluster"
+	CauseLedger         Cause = "ledger"
+	CausePublish        Cause = "publish"
 )
 
 // Temporary reports whether the same request may succeed later.
 func (c Cause) Temporary() bool {
 	switch c {
 	case CauseUnreachable, CauseTimeout, CauseNoLeader, CauseRateLimited, CauseServerError,
-		CauseNotReplicated, CauseJWKSUnreachable, CauseJWTNotYetValid:
+		CauseNotReplicated, CauseJWKSUnreachable, CauseJWTNotYetValid, CauseSigningFailed, CausePublish:
 		return true
 	}
 	return false
@@ -101,6 +108,9 @@ var answers = []struct {
 func Classify(err error) Cause {
 	if err == nil {
 		return ""
+	}
+	if local, ok := errors.AsType[localError](err); ok {
+		return local.cause
 	}
 	if known, ok := errors.AsType[*consulError](err); ok {
 		return known.cause

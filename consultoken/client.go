@@ -2,8 +2,10 @@ package consultoken
 
 import (
 	"context"
+	"crypto/subtle"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/consul/api"
@@ -19,16 +21,21 @@ type Client struct {
 	api      *api.Client
 	http     *http.Client
 	ownToken Secret
-	slots    chan struct{}
+	// A request takes a place in each of these, in order.
+	queues []chan struct{}
+
+	// These are set in an allocation's client only.
+	closing context.Context
+	removed func(instance string)
 }
+
+// ownRequest is the context key that marks a [Client]'s requests.
+type ownRequest struct{}
 
 // NewClient returns a client that sends at most maxInFlight requests at a time.
 // It takes the address, token and TLS settings from config, but not the timeout.
 func NewClient(config *api.Config, maxInFlight int) (*Client, error) {
-	return newClient(config, make(chan struct{}, max(maxInFlight, 1)))
-}
-
-func newClient(config *api.Config, slots chan struct{}) (*Client, error) {
+	slots := make(chan struct{}, max(maxInFlight, 1))
 	// NewClient fills in its argument: the token from a file, TLS, a Unix socket.
 	resolved := *config
 	if _, err := api.NewClient(&resolved); err != nil {
@@ -55,7 +62,20 @@ func newClient(config *api.Config, slots chan struct{}) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("configuring the Consul client: %w", err)
 	}
-	return &Client{api: client, http: resolved.HttpClient, ownToken: NewSecret(resolved.Token), slots: slots}, nil
+	return &Client{api: client, http: resolved.HttpClient, ownToken: NewSecret(resolved.Token), queues: []chan struct{}{slots}, removed: func(string) {}}, nil
+}
+
+// forAllocation returns a client that shares c's slots. Its requests first wait
+// among themselves, so that another allocation's never queue behind all of them.
+func (c *Client) forAllocation(closing context.Context, removed func(instance string)) *Client {
+	own := *c
+	own.queues, own.closing, own.removed = []chan struct{}{make(chan struct{}, cap(c.queues[0])), c.queues[0]}, closing, removed
+	return &own
+}
+
+// IsOwnToken reports whether a secret is the one in the client's settings. No token is nobody's.
+func (c *Client) IsOwnToken(secret Secret) bool {
+	return secret.Reveal() != "" && subtle.ConstantTimeCompare([]byte(secret.Reveal()), []byte(c.ownToken.Reveal())) == 1
 }
 
 // Do waits for a free slot and runs call, which should make one request with
@@ -79,21 +99,29 @@ func (c *Client) do(ctx context.Context, sent Secret, call func(context.Context,
 
 // reserve takes the slot that the next send gives back.
 func (c *Client) reserve(ctx context.Context) error {
-	if ctx.Err() == nil {
-		select {
-		case c.slots <- struct{}{}:
-			return nil
-		case <-ctx.Done():
+	for i, queue := range c.queues {
+		if ctx.Err() == nil {
+			select {
+			case queue <- struct{}{}:
+				continue
+			case <-ctx.Done():
+			}
 		}
+		leave(c.queues[:i])
+		return classified(context.Cause(ctx))
 	}
-	return classified(context.Cause(ctx))
+	return nil
 }
 
-func (c *Client) release() { <-c.slots }
+func leave(queues []chan struct{}) {
+	for _, queue := range slices.Backward(queues) {
+		<-queue
+	}
+}
 
 func (c *Client) send(ctx context.Context, sent Secret, call func(context.Context, *api.Client) error) *consulError {
-	defer c.release()
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer leave(c.queues)
+	ctx, cancel := context.WithTimeout(context.WithValue(ctx, ownRequest{}, true), requestTimeout)
 	defer cancel()
 	if err := call(ctx, c.api); err != nil {
 		return classified(err, sent, c.ownToken)

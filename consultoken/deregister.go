@@ -19,6 +19,7 @@ func (c *Client) DeregisterFromAgent(ctx context.Context, place Place, serviceID
 	if err != nil {
 		return fmt.Errorf("removing %q from the agent: %w", serviceID, err)
 	}
+	c.removed(serviceID)
 	return nil
 }
 
@@ -37,5 +38,6 @@ func (c *Client) DeregisterFromCatalog(ctx context.Context, place Place, service
 	if err != nil {
 		return fmt.Errorf("removing %q from the catalog: %w", serviceID, err)
 	}
+	c.removed(serviceID)
 	return nil
 }

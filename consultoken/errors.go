@@ -11,6 +11,9 @@ import (
 // ErrClosed is returned by a [Manager] or [Keeper] that was closed.
 var ErrClosed = errors.New("the Consul token manager is closed")
 
+// ErrStillTrying says that a wait for a running allocation's new token ended first. The keeper goes on.
+var ErrStillTrying = errors.New("still trying")
+
 // LoginError says which workload got no token, and why. [Classify] gives its cause.
 type LoginError struct {
 	Key        Key
@@ -29,7 +32,11 @@ func (e *LoginError) Error() string {
 // Unwrap returns the underlying error.
 func (e *LoginError) Unwrap() error { return e.Err }
 
-// Permanent marks an error of a [JWTSource] that trying again will not cure.
+func (s Spec) loginError(err error) error {
+	return &LoginError{Key: s.Key, AuthMethod: s.AuthMethod, Err: err}
+}
+
+// Permanent marks an error of a [JWTSource] or of [Services] that trying again will not cure.
 func Permanent(err error) error { return permanentError{err} }
 
 type permanentError struct{ error }
@@ -40,8 +47,27 @@ func temporary(err error) bool {
 	if _, ok := errors.AsType[permanentError](err); ok {
 		return false
 	}
-	known, ok := errors.AsType[*consulError](err)
-	return !ok || known.cause.Temporary()
+	return Classify(err).Temporary()
+}
+
+// localError is a failure that Consul had no part in.
+type localError struct {
+	cause Cause
+	error
+}
+
+func (e localError) Unwrap() error { return e.error }
+
+func noIdentity(err error) error {
+	cause := CauseSigningFailed
+	if _, ok := errors.AsType[permanentError](err); ok {
+		cause = CauseSigningRefused
+	}
+	return localError{cause, fmt.Errorf("getting its identity: %w", err)}
+}
+
+func unknownCluster(name string) error {
+	return localError{CauseUnknownCluster, fmt.Errorf("this node has no Consul cluster named %q", name)}
 }
 
 // consulError is a classified error from which secrets have been removed.

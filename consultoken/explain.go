@@ -114,4 +114,24 @@ var explanations = map[Cause]Explanation{
 		"what was sent is not a JWT",
 		"check where the identity is read from",
 	},
+	CauseSigningRefused: {
+		"Nomad refused to sign the workload's identity",
+		"check that the allocation's job still has the identity, and that the node's secret is this node's",
+	},
+	CauseSigningFailed: {
+		"Nomad did not sign the workload's identity",
+		"check that this node reaches Nomad's servers, and that they have a leader",
+	},
+	CauseUnknownCluster: {
+		"this node's settings have no Consul cluster of that name",
+		"add the cluster to them, or correct the job's consul block",
+	},
+	CauseLedger: {
+		"the token ledger cannot be written",
+		"free some space on its disk",
+	},
+	CausePublish: {
+		"the tokens could not be handed over",
+		"check the folder that they are written to",
+	},
 }

@@ -124,7 +124,7 @@ func TestACorruptLockedOrNewerLedgerIsRefusedAndChangesNothing(t *testing.T) {
 	} {
 		mustRefuse(name, ledgerWith(t, content), consultoken.ErrLedgerCorrupt)
 	}
-	newer := edited(t, func(tx *bbolt.Tx) error { return tx.Bucket([]byte("meta")).Put([]byte("format"), []byte("2")) })
+	newer := edited(t, func(tx *bbolt.Tx) error { return tx.Bucket([]byte("meta")).Put([]byte("format"), []byte("3")) })
 	mustRefuse("newer", ledgerWith(t, newer), consultoken.ErrLedgerNewer)
 
 	locked := ledgerWith(t, whole)

@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
+	"math/rand/v2"
 	"sync"
 	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
+
+	"github.com/consulhook/consulhook/internal/ledger"
 )
 
 // Defaults and limits of [Config].
@@ -22,9 +24,6 @@ const (
 	DefaultCheckEvery  = 5 * time.Minute
 )
 
-// closeGrace is how long Close waits for logins that Consul has not answered.
-const closeGrace = 2 * time.Second
-
 // Config configures a [Manager]. Only Clusters is required.
 type Config struct {
 	// Clusters holds each Consul cluster's client settings, with the agent's token.
@@ -32,37 +31,38 @@ type Config struct {
 	// LedgerPath is the file that keeps tokens across restarts. It is created,
 	// with its folder, if need be. Without one, tokens are kept in memory only.
 	LedgerPath string
-	// MaxInFlight limits the requests to Consul, over all allocations and clusters.
+	// MaxInFlight limits the requests to each Consul cluster. Allocations take turns at them.
 	MaxInFlight int
-	// Budget is how long [Keeper.Reconcile] retries a fault that may pass.
+	// Budget is how long [Keeper.Await] retries a fault that may pass.
 	Budget time.Duration
 	// CheckEvery is how often each token is checked for having been deleted.
 	CheckEvery time.Duration
 	// Services, if set, keeps a token from going before the instance that uses it.
 	Services Services
-	Logger   hclog.Logger
+	// OnEvent, if set, is told of all that happens. It is called concurrently, must
+	// return quickly, and must not call a method of the manager that waits.
+	OnEvent func(Event)
+	// Logger gets a line for each event.
+	Logger hclog.Logger
 }
 
 // Manager owns the tokens of one node. It is safe for concurrent use, and runs
 // goroutines only while it has work.
 type Manager struct {
-	clients    map[string]*Client
-	ledger     *ledger
-	services   Services
-	budget     time.Duration
-	checkEvery time.Duration
-	log        hclog.Logger
+	clients  map[string]*Client
+	ledger   ledger.Ledger
+	services Services
+	limits   limits
+	onEvent  func(Event)
+	log      hclog.Logger
 
-	ctx        context.Context
-	cancel     context.CancelFunc
-	background sync.WaitGroup
-	// calls counts the exported calls that may still write to the ledger.
-	calls     sync.WaitGroup
-	closeOnce sync.Once
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+	close   func() error
 
-	mu       sync.Mutex
-	closed   bool
-	accounts accounts
+	mu     sync.Mutex
+	owners map[string]*owner
 }
 
 // Open restores the ledger, and takes up the logouts that it says are owed.
@@ -73,124 +73,137 @@ func Open(config Config) (*Manager, error) {
 	case config.MaxInFlight < 0 || config.CheckEvery < 0:
 		return nil, errors.New("neither MaxInFlight nor CheckEvery may be negative")
 	}
+	slots := cmp.Or(config.MaxInFlight, DefaultMaxInFlight)
 	m := &Manager{
-		clients:    map[string]*Client{},
-		services:   config.Services,
-		budget:     cmp.Or(config.Budget, DefaultBudget),
-		checkEvery: cmp.Or(config.CheckEvery, DefaultCheckEvery),
-		log:        cmp.Or(config.Logger, hclog.NewNullLogger()),
-		accounts:   accounts{},
+		clients: map[string]*Client{}, owners: map[string]*owner{},
+		services: cmp.Or[Services](config.Services, noServices{}),
+		// One allocation's logins can hang for reasons of its own, so they never take every slot.
+		limits:  limits{cmp.Or(config.Budget, DefaultBudget), cmp.Or(config.CheckEvery, DefaultCheckEvery), slots - slots/8},
+		onEvent: config.OnEvent, log: cmp.Or(config.Logger, hclog.NewNullLogger()),
 	}
-	slots := make(chan struct{}, cmp.Or(config.MaxInFlight, DefaultMaxInFlight))
+	var err error
 	for name, cluster := range config.Clusters {
 		if cluster == nil {
 			return nil, fmt.Errorf("the Consul cluster %q has no settings", name)
 		}
-		client, err := newClient(cluster, slots)
-		if err != nil {
+		if m.clients[name], err = NewClient(cluster, slots); err != nil {
 			return nil, fmt.Errorf("cluster %q: %w", name, err)
 		}
-		m.clients[name] = client
 	}
-	if config.LedgerPath != "" {
-		var err error
-		if m.ledger, m.accounts, err = openLedger(config.LedgerPath); err != nil {
-			return nil, fmt.Errorf("cannot use the token ledger %s: %w", config.LedgerPath, err)
-		}
+	var restored map[string]*ledger.Records
+	if m.ledger, restored, err = ledger.Open(config.LedgerPath); err != nil {
+		return nil, fmt.Errorf("cannot use the token ledger %s: %w", config.LedgerPath, err)
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
-	for _, allocID := range m.Allocations() {
-		m.update(allocID, func(*account) []change { return nil })
+	m.close = sync.OnceValue(m.stop)
+	for allocID, records := range restored {
+		m.owners[allocID] = m.newOwner(allocID, records)
+	}
+	for allocID := range restored {
+		m.post(allocID, func(*owner) {})
 	}
 	return m, nil
 }
 
-// Allocations returns the IDs of the allocations for which something is held or owed, sorted.
-func (m *Manager) Allocations() []string {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.accounts)), func(id string) bool { return m.accounts[id].empty() })
-}
-
-// Held returns the allocation's recorded tokens that are not owed, oldest first.
-func (m *Manager) Held(allocID string) []Token {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if a := m.accounts[allocID]; a != nil {
-		return oldestFirst(a.held)
-	}
-	return nil
-}
-
-// Started reports whether the allocation has had all its tokens once, in this
-// process or an earlier one, and has not ended since.
-func (m *Manager) Started(allocID string) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	a := m.accounts[allocID]
-	return a != nil && a.started
-}
-
-func oldestFirst(tokens map[string]Token) []Token {
-	return slices.SortedFunc(maps.Values(tokens), func(a, b Token) int { return cmp.Compare(a.createIndex, b.createIndex) })
-}
-
 // Close stops all work and keeps all tokens. What is owed stays in the ledger;
 // without a ledger, call [Manager.Drain] first. It may be called again.
-func (m *Manager) Close() (err error) {
-	m.closeOnce.Do(func() {
-		m.mu.Lock()
-		m.closed = true
-		allocIDs := slices.Collect(maps.Keys(m.accounts))
-		m.mu.Unlock()
-		for _, allocID := range allocIDs {
-			m.closeKeeper(allocID)
-		}
-		grace, cancel := context.WithTimeout(m.ctx, closeGrace)
-		defer cancel()
-		for _, allocID := range allocIDs {
-			// A login that outlasts this leaves a stamped stray, and no more.
-			_ = m.await(grace, allocID, func(a *account) bool { return a.logins == 0 })
-		}
-		m.mu.Lock()
-		m.cancel()
-		m.mu.Unlock()
-		m.calls.Wait()
-		m.background.Wait()
-		for _, client := range m.clients {
-			client.Close()
-		}
-		err = m.ledger.close()
-	})
-	return err
+func (m *Manager) Close() error { return m.close() }
+
+func (m *Manager) stop() error {
+	for allocID := range maps.Collect(m.summaries) {
+		_ = m.await(m.ctx, allocID, (*owner).closeKeeper) // Nothing ends this wait.
+	}
+	m.mu.Lock()
+	m.cancel()
+	m.mu.Unlock()
+	m.running.Wait()
+	for _, client := range m.clients {
+		client.Close()
+	}
+	return m.ledger.Close()
 }
 
-// enter admits a call, which must end with m.calls.Done.
-func (m *Manager) enter() error {
+func (m *Manager) newOwner(allocID string, records *ledger.Records) *owner {
+	o := &owner{
+		state: newState(allocID, m.limits), manager: m, clients: map[string]*Client{}, reported: map[Cause]time.Time{},
+		replies: make(chan func()), mail: make(chan struct{}, 1),
+	}
+	// The jitter keeps allocations that were restored together from checking together.
+	o.limits.checkEvery -= rand.N(o.limits.checkEvery/10 + 1)
+	for name, client := range m.clients {
+		o.clients[name] = client.forAllocation(m.ctx, func(instance string) {
+			m.emit(Event{Kind: EventRemoval, AllocID: allocID, Instance: instance})
+		})
+	}
+	o.restore(records, time.Now())
+	o.summary.Store(o.summarize())
+	return o
+}
+
+// await has the allocation's owner run try: once, and then after each change
+// until it returns true or ctx ends.
+func (m *Manager) await(ctx context.Context, allocID string, try func(*owner) bool) error {
+	done := m.submit(ctx, allocID, try)
+	defer context.AfterFunc(ctx, func() { m.post(allocID, func(*owner) {}) })()
+	return <-done
+}
+
+// do has the allocation's owner run change, and waits until the ledger has it.
+func (m *Manager) do(allocID string, change func(*owner)) error { return <-m.post(allocID, change) }
+
+// post is do without the wait. The owner takes requests in the order in which they came.
+func (m *Manager) post(allocID string, change func(*owner)) <-chan error {
+	return m.submit(m.ctx, allocID, func(o *owner) bool {
+		change(o)
+		return true
+	})
+}
+
+func (m *Manager) submit(ctx context.Context, allocID string, try func(*owner) bool) <-chan error {
+	r := &request{ctx, try, make(chan error, 1)}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.closed {
-		return ErrClosed
+	if m.ctx.Err() != nil {
+		r.done <- ErrClosed
+		return r.done
 	}
-	m.calls.Add(1)
-	return nil
+	if m.owners[allocID] == nil {
+		m.owners[allocID] = m.newOwner(allocID, &ledger.Records{})
+	}
+	o := m.owners[allocID]
+	if o.inbox = append(o.inbox, r); len(o.inbox) == 1 {
+		o.mail <- struct{}{}
+	}
+	if !o.awake {
+		o.awake = true
+		m.running.Go(o.run)
+	}
+	return r.done
 }
 
-func (m *Manager) closeKeeper(allocID string) {
-	var keeper *Keeper
+func (m *Manager) takeInbox(o *owner) (inbox []*request) {
 	m.mu.Lock()
-	if a := m.accounts[allocID]; a != nil {
-		keeper = a.keeper
-	}
-	m.mu.Unlock()
-	if keeper != nil {
-		keeper.Close()
-	}
+	defer m.mu.Unlock()
+	inbox, o.inbox = o.inbox, nil
+	return inbox
 }
 
-func (m *Manager) client(cluster string) (*Client, error) {
-	if client := m.clients[cluster]; client != nil {
-		return client, nil
+// dismiss lets an owner's goroutine end, unless a request has just come. It
+// drops the state too, once that holds nothing.
+func (m *Manager) dismiss(o *owner) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(o.inbox) > 0 {
+		return false
 	}
-	return nil, Permanent(fmt.Errorf("this node has no Consul cluster named %q", cluster))
+	o.awake = false
+	if o.keeper != nil || len(o.sending) > 0 || !o.summary.Load().empty {
+		return true
+	}
+	if remembered := time.Until(o.endedAt.Add(endedMemory)); remembered > 0 {
+		time.AfterFunc(remembered, func() { m.post(o.allocID, func(*owner) {}) })
+	} else {
+		delete(m.owners, o.allocID)
+	}
+	return true
 }

@@ -1,8 +1,9 @@
 // Package consultoken owns Consul ACL tokens from login to logout.
 //
-// One [Manager] for each node holds the ledger, the connections and the logouts
-// that are still owed. One [Keeper] for each allocation turns a list of wanted
-// tokens into published ones, and replaces those that expire or vanish.
+// One [Manager] for each node holds the ledger and the connections, and runs one
+// goroutine for each allocation that has work to do. A [Keeper] tells that
+// goroutine which tokens are wanted. It logs in for them, publishes them, and
+// replaces those that expire or vanish, until [Manager.End] wants none.
 package consultoken
 
 import (
@@ -57,6 +58,9 @@ type Spec struct {
 	Instance string
 	Port     string
 	Stamp    Stamp
+	// KeepReplaced is for a host that may go on using a token after it was handed
+	// the next. A replaced token then stays until it expires or the allocation ends.
+	KeepReplaced bool
 }
 
 // Token is a Consul ACL token that a login gave.
@@ -69,9 +73,11 @@ type Token struct {
 	Partition string
 	// Expires is on this machine's clock, and zero for a token without a TTL.
 	Expires time.Time
+	// Gone says that Consul no longer has the token, and that no login has replaced it yet.
+	Gone bool
 
-	createIndex uint64
-	renewAt     time.Time
+	order   uint64
+	renewAt time.Time
 }
 
 // Place is where service instances are registered.
@@ -107,6 +113,18 @@ type Services interface {
 	Registered(ctx context.Context, client *Client, place Place, instance string) (bool, error)
 	// RemoveGhost takes an instance that the agent no longer holds out of the catalog.
 	RemoveGhost(ctx context.Context, client *Client, place Place, instance string) error
-	// Remove takes all of an allocation's instances away. An error makes the [Manager] try again.
+	// Remove takes all of an allocation's instances away. An error makes the
+	// [Manager] try again, unless it is [Permanent].
 	Remove(ctx context.Context, client *Client, allocID string, place Place) error
 }
+
+// noServices is the [Services] of a host that registers none.
+type noServices struct{}
+
+func (noServices) Registered(context.Context, *Client, Place, string) (bool, error) {
+	return false, nil
+}
+
+func (noServices) RemoveGhost(context.Context, *Client, Place, string) error { return nil }
+
+func (noServices) Remove(context.Context, *Client, string, Place) error { return nil }

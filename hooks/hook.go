@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -15,14 +16,14 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// teardownWait is how long Postrun and Destroy wait before they leave the rest
-// to the node.
-const teardownWait = 3 * time.Second
+// holdLimit is how long Update, Postrun and Destroy keep Nomad waiting. The node
+// does the rest in the background.
+const holdLimit = 3 * time.Second
 
 // ErrStopped is returned by a first Prerun that a stop cut short, or that came after one.
 var ErrStopped = errors.New("the allocation is stopping")
 
-// HookConfig describes the allocation that a [Hook] serves. All fields are required.
+// HookConfig describes the allocation that a [Hook] serves. All fields but KeepReplaced are required.
 type HookConfig struct {
 	// The hook reads Alloc and Node later on, so they must not be changed.
 	Alloc  *api.Allocation
@@ -31,6 +32,8 @@ type HookConfig struct {
 	// Publish is handed all of the allocation's tokens whenever they change. It is
 	// never called concurrently, and must not call the hook.
 	Publish func([]consultoken.Token) error
+	// KeepReplaced is [consultoken.Spec.KeepReplaced] for all of the allocation's tokens.
+	KeepReplaced bool
 }
 
 // Hook owns the Consul tokens of one allocation. Its methods may be called
@@ -44,15 +47,15 @@ type Hook struct {
 	// stopping ends at PreKill, and with it any wait in Prerun or Update.
 	stopping context.Context
 	stop     context.CancelCauseFunc
-	// turn admits one of Prerun and Update at a time, and guards running.
-	turn    sync.Mutex
-	running bool
+	// running says that Prerun has succeeded.
+	running    atomic.Bool
+	identities *signedIdentities
 
-	mu         sync.Mutex
-	alloc      *api.Allocation
-	identities *widmgr.Manager
-	keeper     *consultoken.Keeper
-	closed     bool
+	// mu is never held while Consul or Nomad is asked.
+	mu     sync.Mutex
+	alloc  *api.Allocation
+	keeper *consultoken.Keeper
+	closed bool
 }
 
 // NewHook returns the hook for an allocation. It does no I/O.
@@ -61,7 +64,7 @@ func (n *Node) NewHook(config HookConfig) (*Hook, error) {
 		return nil, errors.New("a Consul hook needs an allocation with an ID, a node, a signer and a publish function")
 	}
 	h := &Hook{node: n, allocID: config.Alloc.ID, config: config, alloc: config.Alloc, log: n.log.With("alloc_id", config.Alloc.ID)}
-	h.identities = widmgr.NewManager(config.Alloc, config.Signer, h.log)
+	h.identities = &signedIdentities{manager: widmgr.NewManager(config.Alloc, config.Signer, h.log)}
 	h.stopping, h.stop = context.WithCancelCause(context.Background())
 	return h, nil
 }
@@ -70,30 +73,33 @@ func (n *Node) NewHook(config HookConfig) (*Hook, error) {
 // or nothing. After a restart, when an error would kill running tasks, it goes
 // on with the tokens in the ledger whatever Consul does.
 func (h *Hook) Prerun() error {
-	h.turn.Lock()
-	defer h.turn.Unlock()
 	restored := h.node.tokens.Started(h.allocID)
-	if restored && h.running {
+	if restored && h.running.Load() {
 		return nil
 	}
 	if !restored && h.stopping.Err() != nil {
 		return ErrStopped
 	}
-	want, err := h.wanted()
-	if err != nil && !restored {
+	keeper, err := h.keep()
+	if err != nil {
 		return err
 	}
-	if err != nil {
-		h.log.Error("going on with the tokens in the ledger", "error", err)
+	if refusal := h.want(keeper); refusal != nil && !restored {
+		return refusal
+	} else if refusal != nil {
+		h.log.Error("going on with the tokens in the ledger", "error", refusal)
 	}
-	err = h.reconcile(want)
-	h.running = err == nil
+	err = keeper.Await(h.stopping)
+	h.running.Store(err == nil)
 	return err
 }
 
 // Update follows an in-place update. New names get tokens, the others keep
 // theirs, and a dropped service's token goes once the service has. An error
-// takes no token away.
+// takes no token away, and the hook goes on trying.
+//
+// Nomad cannot stop the allocation while Update runs. So Update never waits for a
+// Prerun, and waits at most 3 s for Consul; see [consultoken.ErrStillTrying].
 func (h *Hook) Update(alloc *api.Allocation) error {
 	if alloc == nil || alloc.ID != h.allocID {
 		return errors.New("the update is not for this hook's allocation")
@@ -102,15 +108,18 @@ func (h *Hook) Update(alloc *api.Allocation) error {
 	if alloc.AllocModifyIndex >= h.alloc.AllocModifyIndex {
 		h.alloc = alloc
 	}
+	keeper := h.keeper
 	h.mu.Unlock()
-
-	h.turn.Lock()
-	defer h.turn.Unlock()
-	if !h.running || h.stopping.Err() != nil {
+	if keeper == nil || h.stopping.Err() != nil {
 		return nil
 	}
-	want, refusal := h.wanted()
-	return errors.Join(refusal, h.reconcile(want))
+	refusal := h.want(keeper)
+	if !h.running.Load() {
+		return refusal
+	}
+	ctx, cancel := context.WithTimeout(h.stopping, holdLimit)
+	defer cancel()
+	return errors.Join(refusal, keeper.Await(ctx))
 }
 
 // PreKill ends a Prerun or Update that is waiting for Consul. Published tokens
@@ -144,12 +153,12 @@ func (h *Hook) Shutdown() {
 	if keeper != nil {
 		keeper.Close()
 	}
-	h.identities.Close()
+	h.identities.manager.Close()
 }
 
-// tearDown hides a debt from Nomad, which skips the remaining hooks after an error.
+// tearDown hides a debt from Nomad, which before 1.10.5 skips the remaining hooks after an error.
 func (h *Hook) tearDown(giveUp func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), teardownWait)
+	ctx, cancel := context.WithTimeout(context.Background(), holdLimit)
 	defer cancel()
 	err := giveUp(ctx)
 	if errors.Is(err, consultoken.ErrOwed) {
@@ -159,24 +168,19 @@ func (h *Hook) tearDown(giveUp func(context.Context) error) error {
 	return err
 }
 
-func (h *Hook) current() *api.Allocation {
+// want tells the keeper what the newest version of the allocation needs. Even with
+// an error, that is the tokens for the names that can work, and those that it holds for any others.
+func (h *Hook) want(keeper *consultoken.Keeper) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.alloc
-}
-
-// wanted returns what a running allocation should have even with an error: the
-// tokens for the names that can work, and those that it holds for any others.
-func (h *Hook) wanted() ([]consultoken.Spec, error) {
-	alloc := h.current()
-	plan, refusal := partialPlan(alloc, h.config.Node)
+	plan, refusal := partialPlan(h.alloc, h.config.Node)
 	for _, warning := range plan.Warnings {
 		h.log.Warn(warning)
 	}
 	var want []consultoken.Spec
 	planned := map[[2]string]bool{}
 	for _, login := range plan.Logins {
-		want = append(want, h.node.spec(login, alloc, h.config.Node))
+		want = append(want, h.node.spec(login, h.alloc, h.config.Node))
 		planned[[2]string{login.Task, login.Identity}] = true
 	}
 	if refusal != nil {
@@ -186,20 +190,12 @@ func (h *Hook) wanted() ([]consultoken.Spec, error) {
 			}
 		}
 	}
-	return want, refusal
-}
-
-func (h *Hook) reconcile(want []consultoken.Spec) error {
-	keeper, err := h.keep()
-	if err != nil {
-		return err
+	for i := range want {
+		want[i].KeepReplaced = h.config.KeepReplaced
 	}
-	handles := make([]widmgr.Handle, len(want))
-	for i, spec := range want {
-		handles[i] = handleOf(spec.Key)
-	}
-	h.identities.Track(handles)
-	return keeper.Reconcile(h.stopping, want)
+	h.identities.track(want)
+	keeper.Want(want)
+	return refusal
 }
 
 func (h *Hook) keep() (keeper *consultoken.Keeper, err error) {
@@ -209,14 +205,16 @@ func (h *Hook) keep() (keeper *consultoken.Keeper, err error) {
 		return nil, ErrStopped
 	}
 	if h.keeper == nil {
-		h.keeper, err = h.node.tokens.Keep(h.allocID, signedIdentities{h.identities}, h.config.Publish)
+		h.keeper, err = h.node.tokens.Keep(h.allocID, h.identities, h.config.Publish)
 	}
 	return h.keeper, err
 }
 
 // places returns where the job registers services, with or without a token.
 func (h *Hook) places() []consultoken.Place {
-	group, err := taskenv.Group(h.current())
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	group, err := taskenv.Group(h.alloc)
 	if err != nil {
 		return nil // The ledger still knows the places of the tokens.
 	}

@@ -3,23 +3,41 @@ package hooks
 import (
 	"context"
 	"errors"
+	"sync/atomic"
+	"time"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// signedIdentities lets a keeper draw its JWTs from an identity manager.
-type signedIdentities struct{ manager *widmgr.Manager }
+// serverLag is how long after a change a refusal may come from a Nomad server
+// that has not heard of the change yet.
+const serverLag = 3 * time.Second
 
-func (s signedIdentities) JWT(ctx context.Context, key consultoken.Key) (consultoken.Secret, error) {
+// signedIdentities lets a keeper draw its JWTs from an identity manager.
+type signedIdentities struct {
+	manager *widmgr.Manager
+	changed atomic.Pointer[time.Time]
+}
+
+func (s *signedIdentities) track(want []consultoken.Spec) {
+	handles := make([]widmgr.Handle, len(want))
+	for i, spec := range want {
+		handles[i] = handleOf(spec.Key)
+	}
+	s.changed.Store(new(time.Now()))
+	s.manager.Track(handles)
+}
+
+func (s *signedIdentities) JWT(ctx context.Context, key consultoken.Key) (consultoken.Secret, error) {
 	identity, err := s.manager.Get(ctx, handleOf(key))
-	if errors.Is(err, widmgr.ErrRefused) {
+	if errors.Is(err, widmgr.ErrRefused) && time.Since(*s.changed.Load()) > serverLag {
 		err = consultoken.Permanent(err)
 	}
 	return consultoken.NewSecret(identity.JWT.Reveal()), err
 }
 
-func (s signedIdentities) Expired(key consultoken.Key, jwt consultoken.Secret) {
+func (s *signedIdentities) Expired(key consultoken.Key, jwt consultoken.Secret) {
 	s.manager.Discard(handleOf(key), jwt.Reveal())
 }
 

@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"sync"
 
 	consulapi "github.com/hashicorp/consul/api"
-	"github.com/hashicorp/go-hclog"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/consultoken"
 )
@@ -31,7 +30,7 @@ func instancePrefix(allocID string) string { return "_nomad-task-" + allocID + "
 // instances finds and removes an allocation's service instances. It uses the
 // agent's token, since a service's own may be gone. Consul removes an instance's
 // checks with it, and a sidecar's ID starts as its service's does.
-type instances struct{ log hclog.Logger }
+type instances struct{}
 
 // Registered asks for the one instance, since a list hides what the token may not read.
 func (instances) Registered(ctx context.Context, client *consultoken.Client, place consultoken.Place, id string) (bool, error) {
@@ -59,51 +58,64 @@ func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, pl
 	return err
 }
 
-// Remove returns only errors that may pass. What Consul refuses is logged and
-// left, so that it holds up neither the other instances nor the tokens.
-func (in instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place) error {
+// Remove goes on past what Consul refuses, so that one instance holds up neither
+// the others nor the tokens. It reports a refusal once nothing else is left to try.
+func (instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place) error {
 	r := &registry{client: client, place: place, prefix: instancePrefix(allocID)}
+	var result removal
 	onAgent, err := r.onAgent(ctx)
-	if err := in.unlessRefused(allocID, err); err != nil {
-		return err
+	if result.note(err); result.failure != nil {
+		return result.failure
 	}
-	agentErr := forEach(onAgent, func(id string) error {
-		return in.unlessRefused(allocID, client.DeregisterFromAgent(ctx, r.place, id))
-	})
+	forEach(onAgent, func(id string) { result.note(client.DeregisterFromAgent(ctx, r.place, id)) })
 	inCatalog, err := r.inCatalog(ctx)
-	if err := in.unlessRefused(allocID, err); err != nil {
-		return err
-	}
-	return errors.Join(agentErr, forEach(inCatalog, func(id string) error {
+	result.note(err)
+	forEach(inCatalog, func(id string) {
 		// An agent that cannot resolve the token lists nothing and denies everything, until it
 		// can again. It would put the instance back, so only its word that it has none counts.
 		if !slices.Contains(onAgent, id) {
 			err := client.DeregisterFromAgent(ctx, r.place, id)
 			if err != nil && consultoken.Classify(err) != consultoken.CauseUnknownService {
-				return err
+				result.fail(err)
+				return
 			}
 		}
-		return in.unlessRefused(allocID, client.DeregisterFromCatalog(ctx, r.place, id))
-	}))
+		result.note(client.DeregisterFromCatalog(ctx, r.place, id))
+	})
+	if result.failure == nil && result.refusal != nil {
+		return consultoken.Permanent(fmt.Errorf("%w; the agent's token needs service:write and node:write, and an instance may be left for `consulhook reap`", result.refusal))
+	}
+	return result.failure
 }
 
-func forEach(ids []string, do func(id string) error) error {
-	var group errgroup.Group
+func forEach(ids []string, do func(id string)) {
+	var running sync.WaitGroup
 	for _, id := range ids {
-		group.Go(func() error { return do(id) })
+		running.Go(func() { do(id) })
 	}
-	return group.Wait()
+	running.Wait()
 }
 
-func (in instances) unlessRefused(allocID string, err error) error {
-	cause := consultoken.Classify(err)
-	if err == nil || cause == consultoken.CauseUnknownService {
-		return nil
+// removal keeps one error that may pass, and one that says the agent's token is not enough.
+type removal struct {
+	mu               sync.Mutex
+	failure, refusal error
+}
+
+func (r *removal) note(err error) {
+	switch cause := consultoken.Classify(err); {
+	case err == nil || cause == consultoken.CauseUnknownService:
+	case cause == consultoken.CausePermissionDenied || errors.Is(err, errCatalogHidden):
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.refusal = err
+	default:
+		r.fail(err)
 	}
-	if cause != consultoken.CausePermissionDenied && !errors.Is(err, errCatalogHidden) {
-		return err
-	}
-	in.log.Warn("Consul refused the agent's token, which needs service:write and node:write; an instance may be left for `consulhook reap`",
-		"alloc_id", allocID, "error", err)
-	return nil
+}
+
+func (r *removal) fail(err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.failure = err
 }

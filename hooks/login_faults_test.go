@@ -1,7 +1,6 @@
 package hooks_test
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -166,18 +165,15 @@ func TestACachedJWTThatExpiredJustBeforeLoginIsSignedAgain(t *testing.T) {
 	must.ErrorContains(t, r.place(shop()).Prerun(), "check the clocks")
 }
 
-func TestRenewingOnlyTheJWTKeepsTheTokenAndNotifiesNobody(t *testing.T) {
+func TestAJWTThatRunsOutKeepsTheTokenAndNotifiesNobody(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, rigOptions{})
+	r := newRig(t, rigOptions{checkEvery: 50 * time.Millisecond})
 	group := testutil.Group(testutil.Services("web"))
-	group.Services[0].Identity = &api.WorkloadIdentity{Audience: []string{"consul.io"}, TTL: 4 * time.Second}
+	group.Services[0].Identity = &api.WorkloadIdentity{Audience: []string{"consul.io"}, TTL: time.Second}
 	w := r.start(group)
-	testutil.Eventually(t, func() error {
-		if len(r.signer.JWTs()) < 3 {
-			return errors.New("the JWT has not been renewed twice")
-		}
-		return nil
-	})
+	// These checks take longer than the JWT lasts.
+	r.awaitRequests(reads, 30)
+	must.Len(t, 1, r.signer.Requests())
 	must.Eq(t, 1, w.publishes())
 	must.Len(t, 1, r.proxy.Requests(logins))
 	w.awaitTokens("service web")

@@ -9,6 +9,7 @@ package hooks
 import (
 	"cmp"
 	"context"
+	"net/http"
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
@@ -38,6 +39,7 @@ type Config struct {
 	MaxInFlight int
 	Budget      time.Duration
 	CheckEvery  time.Duration
+	OnEvent     func(consultoken.Event)
 	Logger      hclog.Logger
 }
 
@@ -63,7 +65,8 @@ func Open(config Config) (*Node, error) {
 		MaxInFlight: config.MaxInFlight,
 		Budget:      config.Budget,
 		CheckEvery:  config.CheckEvery,
-		Services:    instances{n.log},
+		Services:    instances{},
+		OnEvent:     config.OnEvent,
 		Logger:      n.log,
 	})
 	if err != nil {
@@ -71,6 +74,17 @@ func Open(config Config) (*Node, error) {
 	}
 	return n, nil
 }
+
+// Transport returns what to put under Nomad's Consul client for a cluster, in the
+// place of next. It sends each service and check registration with the current token
+// for that name, and repeats the registration when that token is replaced.
+// Without it, a service's health in the catalog freezes once its first token is gone.
+func (n *Node) Transport(cluster string, next http.RoundTripper) http.RoundTripper {
+	return n.tokens.Transport(consultoken.TransportConfig{Cluster: cluster, Next: cmp.Or(next, http.DefaultTransport), Allocation: InstanceAllocation})
+}
+
+// Manager returns the keeper of the node's tokens, for a host that answers Nomad's own calls to Consul.
+func (n *Node) Manager() *consultoken.Manager { return n.tokens }
 
 // Allocations returns the IDs of the allocations for which something is held or owed, sorted.
 func (n *Node) Allocations() []string { return n.tokens.Allocations() }

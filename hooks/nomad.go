@@ -3,7 +3,6 @@ package hooks
 import (
 	"encoding/json"
 	"fmt"
-	"strings"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -18,7 +17,8 @@ type NomadConfig struct {
 	Alloc, Node any
 	// Signer is usually [widmgr.NomadSigner] around the client's signer.
 	Signer widmgr.Signer
-	// SetTokens receives a fresh map each time, in the shape of [NomadTokens].
+	// SetTokens receives a fresh map each time, in the shape of [NomadTokens]. It is
+	// also called in the background, so it must not change a map that Nomad is reading.
 	SetTokens func(map[string]map[string]*consulapi.ACLToken)
 }
 
@@ -29,7 +29,8 @@ type NomadHook[E, U any] struct{ hook *Hook }
 
 // NewNomadHook returns the hook that takes the place of Nomad's own Consul hook.
 func NewNomadHook[E, U any](node *Node, config NomadConfig) (*NomadHook[E, U], error) {
-	converted := HookConfig{Signer: config.Signer}
+	// Templates, script checks and sidecars keep the token that they started with.
+	converted := HookConfig{Signer: config.Signer, KeepReplaced: true}
 	if err := fromNomad(config.Alloc, &converted.Alloc); err != nil {
 		return nil, err
 	}
@@ -90,8 +91,8 @@ func fromNomad(from, to any) error {
 
 // NomadTokens arranges tokens as a Nomad client looks them up: by cluster, and
 // then by consul_<cluster>/<task> for a task, or by identity name for a service.
-// A group service is also found under its identity name interpolated, which is
-// what registration asks for.
+// A group service is also found under its identity name with its name and port
+// label interpolated, which is what registration asks for.
 func NomadTokens(tokens []consultoken.Token) map[string]map[string]*consulapi.ACLToken {
 	byCluster := map[string]map[string]*consulapi.ACLToken{}
 	for _, token := range tokens {
@@ -100,7 +101,7 @@ func NomadTokens(tokens []consultoken.Token) map[string]map[string]*consulapi.AC
 			byCluster[key.Cluster] = map[string]*consulapi.ACLToken{}
 		}
 		// Where keys collide, the last wins, as the last service does in Nomad.
-		for _, name := range lookupNames(key) {
+		for _, name := range lookupNames(token.Spec) {
 			byCluster[key.Cluster][name] = &consulapi.ACLToken{
 				AccessorID: token.AccessorID,
 				SecretID:   token.Secret.Reveal(),
@@ -113,12 +114,12 @@ func NomadTokens(tokens []consultoken.Token) map[string]map[string]*consulapi.AC
 	return byCluster
 }
 
-func lookupNames(key consultoken.Key) []string {
+func lookupNames(spec consultoken.Spec) []string {
 	switch {
-	case !key.Service:
-		return []string{key.Identity + "/" + key.Task}
-	case key.Task != "":
-		return []string{key.Identity}
+	case !spec.Service:
+		return []string{spec.Identity + "/" + spec.Task}
+	case spec.Task != "":
+		return []string{spec.Identity}
 	}
-	return []string{key.Identity, strings.Replace(key.Identity, key.Workload, key.Name, 1)}
+	return []string{spec.Identity, "consul-service_" + spec.Name + "-" + spec.Port}
 }

@@ -54,7 +54,7 @@ func (s clientSigner) SignIdentities(minIndex uint64, requests []*WorkloadIdenti
 	for _, r := range requests {
 		kind := []widmgr.Kind{widmgr.KindTask, widmgr.KindService}[r.WorkloadType]
 		handle := widmgr.Handle{Kind: kind, Identity: r.IdentityName, Workload: r.WorkloadIdentifier, Name: r.InterpolatedWorkloadIdentifier}
-		identities, err := s.servers.Sign(context.Background(), widmgr.Request{AllocID: r.AllocID, MinIndex: minIndex, Handles: []widmgr.Handle{handle}})
+		identities, err := s.servers.Sign(context.Background(), widmgr.Request{AllocID: r.AllocID, MinIndex: minIndex - 1, Handles: []widmgr.Handle{handle}})
 		if err != nil {
 			return nil, errors.New("1/1 signing request was rejected: identity not found")
 		}

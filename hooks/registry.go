@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -14,6 +15,8 @@ import (
 )
 
 var errCatalogHidden = errors.New("Consul hides all or part of it from the agent's token")
+
+var plainStart = regexp.MustCompile(`^[\w-]*`)
 
 // registry is a view of one Consul agent and of its node in the catalog, which
 // shows the instances whose ID has a prefix.
@@ -37,6 +40,10 @@ func (r *registry) ask(ctx context.Context, read func(context.Context, *consulap
 	return err
 }
 
+// filter keeps Consul from sending the instances of every other allocation. It
+// stops short of any character that could mean something in an expression.
+func (r *registry) filter() string { return `ID matches "^` + plainStart.FindString(r.prefix) + `"` }
+
 func (r *registry) own(ids []string) []string {
 	return slices.DeleteFunc(ids, func(id string) bool { return !strings.HasPrefix(id, r.prefix) })
 }
@@ -44,7 +51,7 @@ func (r *registry) own(ids []string) []string {
 func (r *registry) onAgent(ctx context.Context) ([]string, error) {
 	var services map[string]*consulapi.AgentService
 	err := r.ask(ctx, func(ctx context.Context, client *consulapi.Client) (err error) {
-		services, err = client.Agent().ServicesWithFilterOpts("", r.query(ctx))
+		services, err = client.Agent().ServicesWithFilterOpts(r.filter(), r.query(ctx))
 		return err
 	})
 	if err != nil {
@@ -62,7 +69,7 @@ func (r *registry) inCatalog(ctx context.Context) (ids []string, err error) {
 	var meta *consulapi.QueryMeta
 	err = r.ask(ctx, func(ctx context.Context, client *consulapi.Client) (err error) {
 		options := r.query(ctx)
-		options.RequireConsistent = true
+		options.RequireConsistent, options.Filter = true, r.filter()
 		node, meta, err = client.Catalog().NodeServiceList(r.place.Node, options)
 		return err
 	})

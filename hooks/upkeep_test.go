@@ -37,7 +37,6 @@ func TestATokenWithAMaxTokenTTLIsReplacedBeforeItExpires(t *testing.T) {
 		return nil
 	})
 	w.awaitTokens(shopTokens...)
-	r.awaitLog("still registered with a token that was replaced")
 	w.end()
 }
 
@@ -66,7 +65,6 @@ func TestADeletedTokenIsReplacedOnOldAndNewConsul(t *testing.T) {
 	w.awaitTokens(shopTokens...)
 	must.Len(t, 5, r.proxy.Requests(logins))
 	w.end()
-	must.StrNotContains(t, r.logs.String(), "still registered")
 }
 
 func TestAServiceAddedOrRenamedInPlaceGetsATokenAndTheDroppedOneGoesAfterIt(t *testing.T) {

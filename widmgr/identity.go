@@ -1,8 +1,8 @@
 // Package widmgr obtains signed workload identities for one allocation.
 //
 // A [Signer] only signs: [RPCSigner] asks a Nomad server, and [LocalSigner] uses
-// a key of its own. A [Manager] batches the requests, caches the results and
-// signs them again before they expire.
+// a key of its own. A [Manager] batches the requests, and keeps the results
+// until they expire.
 package widmgr
 
 import (

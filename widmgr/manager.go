@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -17,14 +16,14 @@ const (
 	signTimeout = 20 * time.Second
 	// Consul takes a JWT that has no expiry for 210 s after it was issued.
 	lifetimeWithoutExpiry = 3 * time.Minute
-	minRenewalWait        = time.Second
 )
 
 // ErrClosed is returned by a [Manager] that was closed.
 var ErrClosed = errors.New("the identity manager is closed")
 
-// Manager keeps the signed identities of one allocation. It is safe for
-// concurrent use, and runs a goroutine only while it signs.
+// Manager signs the identities of one allocation when they are asked for, and
+// keeps them until they expire. It is safe for concurrent use, and runs a
+// goroutine only while it signs.
 type Manager struct {
 	signer   Signer
 	allocID  string
@@ -39,14 +38,14 @@ type Manager struct {
 	order   []Handle
 	entries map[Handle]entry
 	batch   *batch
-	renewal *time.Timer
 }
 
 // entry is the state of a tracked identity. The zero value is not signed yet.
 type entry struct {
 	identity  Identity
-	renewAt   time.Time
 	expiresAt time.Time
+	// rejected keeps it out of the batches that others ask for.
+	rejected bool
 }
 
 // batch is one call to the signer, shared by all who wait for it.
@@ -75,8 +74,7 @@ func NewManager(alloc *api.Allocation, signer Signer, logger hclog.Logger) *Mana
 	}
 }
 
-// Track sets the identities that are signed together and kept fresh, and
-// forgets all others.
+// Track sets the identities that are signed together, and forgets all others.
 func (m *Manager) Track(handles []Handle) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -91,7 +89,7 @@ func (m *Manager) Track(handles []Handle) {
 }
 
 // Get returns a tracked identity. If none is cached, it signs every tracked
-// identity that is missing or due, in one batch.
+// identity that is missing or has expired, in one batch.
 func (m *Manager) Get(ctx context.Context, handle Handle) (Identity, error) {
 	for {
 		identity, b, err := m.cachedOrBatch(handle)
@@ -122,13 +120,10 @@ func (m *Manager) Discard(handle Handle, jwt string) {
 	}
 }
 
-// Close stops renewals and waits for the signer. It may be called again.
+// Close waits for the signer. It may be called again.
 func (m *Manager) Close() {
 	m.mu.Lock()
 	m.cancel()
-	if m.renewal != nil {
-		m.renewal.Stop()
-	}
 	m.mu.Unlock()
 	m.signing.Wait()
 }
@@ -145,24 +140,15 @@ func (m *Manager) cachedOrBatch(handle Handle) (Identity, *batch, error) {
 	case time.Now().Before(e.expiresAt):
 		return e.identity, nil, nil
 	}
-	m.startBatch()
+	if m.batch == nil {
+		due := slices.DeleteFunc(slices.Clone(m.order), func(other Handle) bool {
+			return other != handle && (m.entries[other].rejected || time.Now().Before(m.entries[other].expiresAt))
+		})
+		b := &batch{handles: due, done: make(chan struct{}), signed: make(map[Handle]Identity, len(due))}
+		m.batch = b
+		m.signing.Go(func() { m.sign(b) })
+	}
 	return Identity{}, m.batch, nil
-}
-
-// startBatch signs what is due, unless a batch is under way. It needs m.mu.
-func (m *Manager) startBatch() {
-	if m.batch != nil || m.ctx.Err() != nil {
-		return
-	}
-	now := time.Now()
-	due := slices.DeleteFunc(slices.Clone(m.order), func(h Handle) bool { return now.Before(m.entries[h].renewAt) })
-	if len(due) == 0 {
-		m.scheduleRenewal()
-		return
-	}
-	b := &batch{handles: due, done: make(chan struct{}), signed: make(map[Handle]Identity, len(due))}
-	m.batch = b
-	m.signing.Go(func() { m.sign(b) })
 }
 
 func (m *Manager) sign(b *batch) {
@@ -171,7 +157,7 @@ func (m *Manager) sign(b *batch) {
 	defer cancel()
 	identities, err := m.signer.Sign(ctx, Request{AllocID: m.allocID, MinIndex: m.minIndex, Handles: b.handles})
 	if b.err = err; err != nil && m.ctx.Err() == nil {
-		m.log.Warn("could not sign workload identities", "error", err)
+		m.log.Debug("could not sign workload identities", "error", err)
 	}
 	for _, identity := range identities {
 		b.signed[identity.Handle] = identity
@@ -179,54 +165,18 @@ func (m *Manager) sign(b *batch) {
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	// One draw for the batch, so that its identities are renewed together.
-	now, jitter := time.Now(), rand.Float64()
 	for _, handle := range b.handles {
-		e, tracked := m.entries[handle]
-		if !tracked {
+		if _, tracked := m.entries[handle]; !tracked {
 			continue
 		}
-		if identity, ok := b.signed[handle]; ok {
-			e = entry{identity: identity, expiresAt: identity.Expiration}
-			if e.expiresAt.IsZero() {
-				e.expiresAt = now.Add(lifetimeWithoutExpiry)
-			}
+		identity, signed := b.signed[handle]
+		e := entry{identity: identity, expiresAt: identity.Expiration, rejected: !signed && len(b.signed) > 0}
+		if signed && e.expiresAt.IsZero() {
+			e.expiresAt = time.Now().Add(lifetimeWithoutExpiry)
 		}
-		e.renewAt = renewAt(now, e.expiresAt, jitter)
 		m.entries[handle] = e
 	}
 	m.batch = nil
-	m.scheduleRenewal()
-}
-
-// renewAt is a little past halfway to the expiry. It also spaces the tries
-// after a failure, which so come faster as the expiry nears.
-func renewAt(now, expires time.Time, jitter float64) time.Time {
-	if !expires.After(now) {
-		return time.Time{}
-	}
-	return now.Add(time.Duration(float64(expires.Sub(now)) * (0.5 + 0.1*jitter)))
-}
-
-// scheduleRenewal needs m.mu. An identity that has lapsed waits for the next Get.
-func (m *Manager) scheduleRenewal() {
-	var next time.Time
-	for _, e := range m.entries {
-		if !e.renewAt.IsZero() && (next.IsZero() || e.renewAt.Before(next)) {
-			next = e.renewAt
-		}
-	}
-	if m.renewal != nil {
-		m.renewal.Stop()
-	}
-	if next.IsZero() || m.ctx.Err() != nil {
-		return
-	}
-	m.renewal = time.AfterFunc(max(time.Until(next), minRenewalWait), func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.startBatch()
-	})
 }
 
 // failure picks the handle's own rejection out of the batch's error.

@@ -53,7 +53,7 @@ func pass(d time.Duration) {
 	synctest.Wait()
 }
 
-func TestOneBatchServesAllAndIsSignedAgainBeforeExpiry(t *testing.T) {
+func TestOneBatchServesAllAndNothingIsSignedUntilItIsAskedFor(t *testing.T) {
 	inFakeTime(t, time.Hour, func(t *testing.T, manager *widmgr.Manager, signer *testutil.MockSigner) {
 		var callers sync.WaitGroup
 		for _, handle := range []widmgr.Handle{web, db, web, db} {
@@ -61,37 +61,35 @@ func TestOneBatchServesAllAndIsSignedAgainBeforeExpiry(t *testing.T) {
 		}
 		callers.Wait()
 		first := get(t, manager, web)
-		pass(29 * time.Minute)
+		pass(59 * time.Minute)
+		must.Eq(t, first, get(t, manager, web))
+		pass(24 * time.Hour)
 		must.Len(t, 1, signer.Requests())
 		must.Eq(t, []widmgr.Handle{web, db}, signer.Requests()[0].Handles)
 
-		pass(8 * time.Minute)
-		must.Len(t, 2, signer.Requests())
 		must.NotEq(t, first, get(t, manager, web))
+		get(t, manager, db)
+		must.Len(t, 2, signer.Requests())
 
 		manager.Track([]widmgr.Handle{db})
-		pass(37 * time.Minute)
+		pass(2 * time.Hour)
+		get(t, manager, db)
 		must.Eq(t, []widmgr.Handle{db}, signer.Requests()[2].Handles)
 
 		manager.Close()
-		calls := len(signer.Requests())
-		pass(24 * time.Hour)
-		must.Len(t, calls, signer.Requests())
 		_, err := manager.Get(t.Context(), db)
 		must.ErrorIs(t, err, widmgr.ErrClosed)
 	})
 }
 
-func TestAFailedRenewalKeepsTheIdentityUntilItExpires(t *testing.T) {
+func TestAnIdentityServesUntilItExpiresThoughTheSignerFails(t *testing.T) {
 	inFakeTime(t, time.Hour, func(t *testing.T, manager *widmgr.Manager, signer *testutil.MockSigner) {
 		first := get(t, manager, web)
 		signer.Fail(errors.New("no servers"))
 		pass(59 * time.Minute)
 		must.Eq(t, first, get(t, manager, web))
-		must.Greater(t, 3, len(signer.Requests()))
 
 		pass(24 * time.Hour)
-		must.Less(t, 20, len(signer.Requests()))
 		_, err := manager.Get(t.Context(), web)
 		must.ErrorContains(t, err, "no servers")
 		signer.Fail(nil)

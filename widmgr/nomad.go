@@ -3,6 +3,7 @@ package widmgr
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 )
@@ -18,7 +19,28 @@ func NomadSigner[R, S any](sign func(minIndex uint64, requests []*R) ([]*S, erro
 
 type nomadSigner[R, S any] func(uint64, []*R) ([]*S, error)
 
+// Sign halves a batch that was rejected, since one rejection fails all of Nomad's batch.
 func (sign nomadSigner[R, S]) Sign(ctx context.Context, req Request) ([]Identity, error) {
+	var identities []Identity
+	var failures []error
+	for batches := [][]Handle{req.Handles}; len(batches) > 0; {
+		req.Handles, batches = batches[0], batches[1:]
+		signed, err := sign.once(ctx, req)
+		switch half := len(req.Handles) / 2; {
+		case err == nil:
+			identities = append(identities, signed...)
+		case len(req.Handles) == 0 || !strings.Contains(err.Error(), "rejected"):
+			return identities, errors.Join(append(failures, err)...)
+		case half == 0:
+			failures = append(failures, &RejectionError{Handle: req.Handles[0], Reason: err.Error()})
+		default:
+			batches = append(batches, req.Handles[:half], req.Handles[half:])
+		}
+	}
+	return identities, errors.Join(failures...)
+}
+
+func (sign nomadSigner[R, S]) once(ctx context.Context, req Request) ([]Identity, error) {
 	requests, err := convert[[]*R](wireRequests(req))
 	if err != nil {
 		return nil, err
@@ -27,7 +49,8 @@ func (sign nomadSigner[R, S]) Sign(ctx context.Context, req Request) ([]Identity
 	finished := make(chan error, 1)
 	go func() {
 		var err error
-		replies, err = sign(req.MinIndex, requests)
+		// Nomad's signer subtracts 1 itself.
+		replies, err = sign(req.MinIndex+1, requests)
 		finished <- err
 	}()
 	select {
@@ -36,21 +59,14 @@ func (sign nomadSigner[R, S]) Sign(ctx context.Context, req Request) ([]Identity
 	case err = <-finished:
 	}
 	if err != nil {
-		return nil, signingError(err)
+		// Even "Permission denied" may pass: a client hears it just after a restart.
+		return nil, fmt.Errorf("asking Nomad to sign: %w", err)
 	}
 	signed, err := convert[[]wireAnswer](replies)
 	if err != nil {
 		return nil, err
 	}
 	return fromWire(signed, nil)
-}
-
-// signingError sorts Nomad's errors, which reach a client only as text.
-func signingError(err error) error {
-	if text := err.Error(); strings.Contains(text, "Permission denied") || strings.Contains(text, "rejected") {
-		return fmt.Errorf("%w by Nomad: %w", ErrRefused, err)
-	}
-	return fmt.Errorf("asking Nomad to sign: %w", err)
 }
 
 func convert[T any](from any) (to T, err error) {

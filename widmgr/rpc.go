@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/rpc"
+	"strings"
 
 	"github.com/hashicorp/go-msgpack/v2/codec"
 	msgpackrpc "github.com/hashicorp/net-rpc-msgpackrpc/v2"
@@ -74,6 +75,14 @@ func (s *RPCSigner) Sign(ctx context.Context, req Request) ([]Identity, error) {
 		err = fmt.Errorf("%w; check that this is a server's RPC port, and that both sides agree on TLS", err)
 	}
 	return nil, signingError(fmt.Errorf("%s: %w", s.Address, err))
+}
+
+// signingError sorts Nomad's errors, which reach a client only as text.
+func signingError(err error) error {
+	if text := err.Error(); strings.Contains(text, "Permission denied") || strings.Contains(text, "rejected") {
+		return fmt.Errorf("%w by Nomad: %w", ErrRefused, err)
+	}
+	return fmt.Errorf("asking Nomad to sign: %w", err)
 }
 
 func (s *RPCSigner) call(ctx context.Context, args *signArgs, reply *signReply) error {

@@ -137,6 +137,7 @@ func (f *follower) firstLook(ctx context.Context, inLedger bool) (state firstSta
 }
 
 func (f *follower) publish(tokens []consultoken.Token) error {
+	tokens = slices.DeleteFunc(tokens, func(token consultoken.Token) bool { return token.Gone })
 	if err := f.files.Sync(tokens); err != nil {
 		return err
 	}

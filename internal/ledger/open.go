@@ -1,4 +1,4 @@
-package consultoken
+package ledger
 
 import (
 	"errors"
@@ -16,22 +16,26 @@ import (
 
 // The ways in which a ledger is refused. None of them changes the file.
 var (
-	ErrLedgerLocked  = errors.New("another process has it open; stop that one, or use another file")
-	ErrLedgerCorrupt = errors.New("it is damaged; restore it, or move it away and let `consulhook reap` remove its tokens once their allocations end")
-	ErrLedgerNewer   = errors.New("a newer release wrote it; use that release")
+	ErrLocked  = errors.New("another process has it open; stop that one, or use another file")
+	ErrCorrupt = errors.New("it is damaged; restore it, or move it away and let `consulhook reap` remove its tokens once their allocations end")
+	ErrNewer   = errors.New("a newer release wrote it; use that release")
 )
 
-const ledgerLockWait = 500 * time.Millisecond
+const lockWait = 500 * time.Millisecond
 
-// openLedger opens or creates the ledger, and returns what it holds.
-func openLedger(path string) (*ledger, accounts, error) {
+// Open opens or creates the ledger, and returns what it holds by allocation ID.
+// With an empty path, the ledger keeps nothing.
+func Open(path string) (Ledger, map[string]*Records, error) {
+	if path == "" {
+		return nowhere{}, nil, nil
+	}
 	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		if err := createLedger(path); err != nil {
+		if err := create(path); err != nil {
 			return nil, nil, err
 		}
 	}
 	// Opening for writing may write, so the file is judged read-only first.
-	restored, version, err := readLedger(path)
+	found, err := read(path)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -40,34 +44,47 @@ func openLedger(path string) (*ledger, accounts, error) {
 		return nil, nil, err
 	}
 	err = db.View(func(tx *bbolt.Tx) error {
-		if tx.ID() != version {
-			return ErrLedgerLocked
+		if tx.ID() != found.transaction {
+			return ErrLocked
 		}
 		return os.Chmod(path, 0o600)
 	})
+	if err == nil && found.format < format {
+		err = db.Update(upgrade)
+	}
 	if err != nil {
 		return nil, nil, errors.Join(err, db.Close())
 	}
-	return &ledger{db: db}, restored, nil
+	return &file{db: db, next: &transaction{}}, found.allocations, nil
+}
+
+// upgrade brings an empty or older file to the present format, which has only added to the first.
+func upgrade(tx *bbolt.Tx) error {
+	for _, name := range bucketsOf[format] {
+		if _, err := tx.CreateBucketIfNotExists([]byte(name)); err != nil {
+			return err
+		}
+	}
+	return tx.Bucket([]byte(metaBucket)).Put([]byte(formatKey), []byte(strconv.Itoa(format)))
 }
 
 func openBolt(path string, readOnly bool) (*bbolt.DB, error) {
-	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: ledgerLockWait, ReadOnly: readOnly})
+	db, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: lockWait, ReadOnly: readOnly})
 	_, systemsFault := errors.AsType[syscall.Errno](err)
 	switch {
 	case err == nil || systemsFault:
 		return db, err
 	case errors.Is(err, bolterrors.ErrTimeout):
-		return nil, ErrLedgerLocked
+		return nil, ErrLocked
 	}
 	return nil, corrupt(err)
 }
 
-func corrupt(reason error) error { return fmt.Errorf("%w: %w", reason, ErrLedgerCorrupt) }
+func corrupt(reason error) error { return fmt.Errorf("%w: %w", reason, ErrCorrupt) }
 
-// createLedger builds the file under another name, so that a crash never leaves
+// create builds the file under another name, so that a crash never leaves
 // half of one, and an empty file always means that something was lost.
-func createLedger(path string) error {
+func create(path string) error {
 	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
@@ -84,15 +101,7 @@ func createLedger(path string) error {
 	if err != nil {
 		return err
 	}
-	err = db.Update(func(tx *bbolt.Tx) error {
-		for _, name := range []string{metaBucket, tokenBucket, allocBucket} {
-			if _, err := tx.CreateBucket([]byte(name)); err != nil {
-				return err
-			}
-		}
-		return tx.Bucket([]byte(metaBucket)).Put([]byte(formatKey), []byte(strconv.Itoa(ledgerFormat)))
-	})
-	if err := errors.Join(err, db.Close()); err != nil {
+	if err := errors.Join(db.Update(upgrade), db.Close()); err != nil {
 		return err
 	}
 	// Unlike a rename, a link cannot replace a ledger that another process just made.

@@ -1,4 +1,4 @@
-package consultoken
+package ledger
 
 import (
 	"encoding/binary"
