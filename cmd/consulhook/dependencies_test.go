@@ -15,7 +15,7 @@ import (
 func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
 	t.Parallel()
 	const ours = "github.com/consulhook/consulhook/"
-	library := []string{ours + "consultoken", ours + "hooks", ours + "taskenv", ours + "widmgr"}
+	library := []string{ours + "consultoken", ours + "hooks", ours + "internal/ledger", ours + "taskenv", ours + "widmgr"}
 	allowed := []string{
 		"github.com/agext/levenshtein",
 		"github.com/cenkalti/backoff/v5",
