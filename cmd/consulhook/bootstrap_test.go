@@ -77,7 +77,7 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	}
 	run(exitUsage, "--recipient", "nobody")
 	run(exitUsage, "--secret-file", filepath.Join(dir, "secrets")+"/")
-	must.StrContains(t, run(0, "--dry-run", "--json").stdout.String(), `"pending_changes": "13"`)
+	must.StrContains(t, run(0, "--dry-run", "--json").stdout.String(), `"pending_changes": "15"`)
 	nextSteps := run(0).stdout.String()
 	must.StrContains(t, nextSteps, "acl.tokens.agent")
 	must.StrContains(t, nextSteps, "again with --jwks-url")
@@ -88,8 +88,8 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 	_, err = admin.KV().Put(&api.KVPair{Key: "default/greeting", Value: []byte("hello")}, nil)
 	must.NoError(t, err)
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{
-		ConsulAddress: consul.Address, ConsulToken: bootstrapRead(t, out, "nomad-client.token"),
-		NoDefaultIdentities: true, ConfigFiles: []string{filepath.Join(out, "nomad.hcl")},
+		ConsulAddress: consul.Address, NoDefaultIdentities: true,
+		ConfigFiles: []string{filepath.Join(out, "nomad.hcl"), filepath.Join(out, "nomad-client.hcl")},
 	})
 	env = append(env, nomad.Env()...)
 	trust := []string{"--jwks-url", nomad.JWKSURL(), "--confine-services", "--exec-token-ttl", "10m", "--json"}
@@ -109,6 +109,7 @@ func TestBootstrapFromFreshConsulToRunningJob(t *testing.T) {
 		"nomad_client_token_file": filepath.Join(out, "nomad-client.token"), "nomad_client_accessor_id": accessor(out, "nomad-client.token"),
 		"nomad_server_token_file": filepath.Join(out, "nomad-server.token"), "nomad_server_accessor_id": accessor(out, "nomad-server.token"),
 		"agent_consul1_token_file": filepath.Join(out, "agent-consul1.token"), "agent_consul1_accessor_id": accessor(out, "agent-consul1.token"),
+		"nomad_client_config_file": filepath.Join(out, "nomad-client.hcl"), "nomad_server_config_file": filepath.Join(out, "nomad-server.hcl"),
 		"nomad_config_file": filepath.Join(out, "nomad.hcl"), "reap_policy": "consulhook-reap",
 		"auth_method": "nomad-workloads", "exec_auth_method": "nomad-workloads-exec", "role_default": "nomad-default-tasks",
 	}, outputs)

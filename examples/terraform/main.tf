@@ -25,7 +25,7 @@ variable "identity_file" {
 }
 
 variable "out_dir" {
-  description = "Where the token files and nomad.hcl go."
+  description = "Where the token files and Nomad's settings go."
   type        = string
   default     = "out"
 }
@@ -48,6 +48,18 @@ variable "jwks_ca_file" {
   default     = ""
 }
 
+variable "copy_keys" {
+  description = "Store the keys of the Nomad at NOMAD_ADDR in Consul, in place of a jwks_url."
+  type        = bool
+  default     = false
+}
+
+variable "auth_method" {
+  description = "The auth method's name. Each Nomad that shares this Consul needs its own."
+  type        = string
+  default     = "nomad-workloads"
+}
+
 variable "nomad_namespaces" {
   description = "The namespaces that get a role. With none, Nomad is asked for its list."
   type        = list(string)
@@ -59,10 +71,9 @@ locals {
     ["--secret-file=${var.secret_file}", "--identity=${var.identity_file}", "--out-dir=${var.out_dir}"],
     formatlist("--recipient=%s", var.recipients),
     formatlist("--agent=%s", var.consul_agents),
-    var.jwks_url == "" ? [] : concat(
-      ["--jwks-url=${var.jwks_url}", "--jwks-ca-file=${var.jwks_ca_file}"],
-      formatlist("--nomad-namespace=%s", var.nomad_namespaces),
-    ),
+    ["--auth-method=${var.auth_method}", "--copy-keys=${var.copy_keys}"],
+    var.jwks_url == "" ? [] : ["--jwks-url=${var.jwks_url}", "--jwks-ca-file=${var.jwks_ca_file}"],
+    var.jwks_url != "" || var.copy_keys ? formatlist("--nomad-namespace=%s", var.nomad_namespaces) : [],
   )
 }
 

@@ -1,37 +1,27 @@
-// Package bootstrap takes a Consul from never bootstrapped to trusting Nomad's
-// workload identities. Each step reads before it writes, so a run can be
-// repeated, or resumed after any interruption.
+// Package bootstrap makes a Consul trust Nomad's workload identities, whether it
+// was never bootstrapped or is in service. Each step reads before it writes, so
+// a run can be repeated, or resumed after any interruption.
 package bootstrap
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
+
+	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 )
-
-// Action is what happened to an object.
-type Action string
-
-// The actions.
-const (
-	Create Action = "create"
-	Update Action = "update"
-	Delete Action = "delete"
-)
-
-// Change is one write, to Consul or to disk.
-type Change struct {
-	Action     Action
-	Kind, Name string
-	// Detail says what differed, if that is not plain from the rest.
-	Detail string
-}
 
 // Result is what a run did or, in a dry run, would do.
 type Result struct {
 	Changes  []Change
 	Warnings []string
-	// Outputs holds accessor IDs, names and paths, and is the same on every run.
+	// Outputs holds accessor IDs, names and paths. Only a rotation changes them.
 	Outputs map[string]string
 }
 
@@ -39,8 +29,14 @@ type run struct {
 	Options
 	Result
 	store *secretStore
-	// consul is nil in a dry run that has no token. Nothing is then found.
-	consul *session
+	// anonymous asks Consul with no rights, and admin with the management token.
+	anonymous, admin *consul.Client
+	// management is nil, like admin, in a dry run that has no token. Nothing is then found.
+	management *api.ACLToken
+	// primary names the primary datacenter. It is empty if the agent is in that one.
+	primary string
+	// nomad is nil if the address of Nomad's API is not known.
+	nomad *nomad.Client
 }
 
 // Run makes Consul and the folders match the options. With an error, it still
@@ -48,18 +44,20 @@ type run struct {
 func Run(ctx context.Context, options Options) (Result, error) {
 	r := &run{Options: options, Result: Result{Outputs: map[string]string{}}}
 	err := r.converge(ctx)
-	r.consul.close()
+	if r.anonymous != nil {
+		r.anonymous.Close()
+	}
+	if r.nomad != nil {
+		r.nomad.Close()
+	}
+	if errors.Is(err, context.Canceled) {
+		err = fmt.Errorf("interrupted: %w", err)
+	}
 	return r.Result, err
 }
 
-func (r *run) converge(ctx context.Context) (err error) {
-	if err := r.Validate(); err != nil {
-		return err
-	}
-	if r.OutDir, err = filepath.Abs(r.OutDir); err != nil {
-		return err
-	}
-	if r.store, err = openStore(r.Options); err != nil {
+func (r *run) converge(ctx context.Context) error {
+	if err := r.prepare(); err != nil {
 		return err
 	}
 	jwksCA, err := readCertificates(r.JWKSCAFile)
@@ -69,34 +67,79 @@ func (r *run) converge(ctx context.Context) (err error) {
 	if err := r.takeControl(ctx); err != nil {
 		return err
 	}
-	if err := r.equipAgents(ctx); err != nil || r.JWKSURL == "" {
+	unlock, err := r.awaitTurn(ctx)
+	if err != nil {
 		return err
 	}
-	return r.trustNomad(ctx, jwksCA)
+	defer unlock()
+	if r.setsUpAll() {
+		if err := r.equipAgents(ctx); err != nil {
+			return err
+		}
+	}
+	if r.setsUp(PartReapPolicy) {
+		r.Outputs["reap_policy"] = reapPolicyName
+		if err := r.ensurePolicy(ctx, reapPolicy()); err != nil {
+			return err
+		}
+	}
+	if r.Trusts() {
+		if err := r.trustNomad(ctx, jwksCA); err != nil {
+			return err
+		}
+	}
+	return r.turnOverManagement(ctx)
 }
 
-// equipAgents makes all that Nomad and Consul need before Nomad can start.
-func (r *run) equipAgents(ctx context.Context) error {
-	for _, token := range wantedTokens(r.Agents) {
-		if err := r.ensurePolicy(ctx, token.policy); err != nil {
-			return err
-		}
-		secret, err := r.ensureToken(ctx, token.policy)
-		if err != nil {
-			return err
-		}
-		path := filepath.Join(r.OutDir, token.file)
-		if err := r.ensureTokenFile(path, secret); err != nil {
-			return err
-		}
-		r.Outputs[token.key+"_accessor_id"], r.Outputs[token.key+"_token_file"] = accessorOf(token.policy.Name), path
-	}
-	config := filepath.Join(r.OutDir, nomadConfigFile)
-	r.Outputs["nomad_config_file"], r.Outputs["reap_policy"] = config, reapPolicyName
-	if err := r.ensureNomadConfig(config); err != nil {
+// prepare finds the faults that it can find without asking Consul.
+func (r *run) prepare() (err error) {
+	if err := r.Validate(); err != nil {
 		return err
 	}
-	return r.ensurePolicy(ctx, reapPolicy())
+	if r.store, err = openStore(r.Options); err != nil {
+		return err
+	}
+	// The environment's token file may be missing: it is often the secret file that this run is to make.
+	config := *r.Consul
+	config.Token, config.TokenFile = consul.AnonymousSecret, ""
+	if r.anonymous, err = consul.New(&config, r.retry("Consul")); err != nil || !r.setsUpAll() {
+		return err
+	}
+	if r.OutDir, err = filepath.Abs(r.OutDir); err != nil {
+		return err
+	}
+	return r.checkOutDirOwner()
+}
+
+func (r *run) retry(waitingFor string) request.Retry {
+	return request.Retry{For: r.Wait, Flag: "--wait", Waiting: func(err error) {
+		r.Logger.Info("waiting for "+waitingFor, "limit", r.Wait, "error", err)
+	}}
+}
+
+// await repeats try for up to Wait, for as long as it returns an error that is notYet.
+func (r *run) await(ctx context.Context, what string, notYet func(error) bool, try func() error) error {
+	return r.retry(what).Do(ctx, func(err error) consultoken.Cause {
+		if err != nil && notYet(err) {
+			return consultoken.CauseTimeout
+		}
+		return ""
+	}, try)
+}
+
+// awaitTurn keeps two runs that share a folder from making the same object twice.
+func (r *run) awaitTurn(ctx context.Context) (unlock func(), err error) {
+	if r.DryRun || r.SecretFile == "" {
+		return func() {}, nil
+	}
+	err = r.await(ctx, "another run to end", func(error) bool { return true }, func() error {
+		var free bool
+		if unlock, free = tryLock(r.store.folder()); !free {
+			return fmt.Errorf("another run of bootstrap is using the folder %s; run this one again when that has ended", r.store.folder())
+		}
+		return nil
+	})
+	return unlock, err
 }
 
 // apply makes a change and records it. A dry run only records it.
@@ -110,8 +153,10 @@ func (r *run) apply(change Change, write func() error) error {
 	return nil
 }
 
-func (r *run) warn(warning string) { r.Warnings = append(r.Warnings, warning) }
+func (r *run) warn(format string, args ...any) {
+	r.Warnings = append(r.Warnings, fmt.Sprintf(format, args...))
+}
 
 func (r *run) leaveAlone(kind, name, consequence string) {
-	r.warn(fmt.Sprintf("%s %q was not made by bootstrap and is left alone; %s", kind, name, consequence))
+	r.warn("%s %q was not made by bootstrap and is left alone; %s", kind, name, consequence)
 }

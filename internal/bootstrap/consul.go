@@ -4,168 +4,113 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"strings"
-	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
 )
 
-// anonymous is the secret of Consul's anonymous token. With no token at all, a
-// request would use the environment's or the agent's default one.
-const anonymous = "anonymous"
-
-// session speaks to Consul with one token.
-type session struct {
-	client *consultoken.Client
-	token  consultoken.Secret
-}
-
-func (r *run) connect(token consultoken.Secret) (*session, error) {
-	config := *r.Consul
-	config.Token, config.TokenFile = token.Reveal(), ""
-	client, err := consultoken.NewClient(&config, 1)
-	if err != nil {
-		return nil, err
-	}
-	return &session{client, token}, nil
-}
-
-func (s *session) close() {
-	if s != nil {
-		s.client.Close()
-	}
-}
-
-// query makes one consistent read, since a stale "not found" would cause a write.
-func (s *session) query(ctx context.Context, call func(*api.Client, *api.QueryOptions) error) error {
-	return s.client.Do(ctx, func(ctx context.Context, client *api.Client) error {
-		return call(client, (&api.QueryOptions{Token: s.token.Reveal(), RequireConsistent: true}).WithContext(ctx))
-	})
-}
+// here is the agent's own datacenter, which holds its own auth methods and
+// binding rules. Tokens, policies and roles are read and written in the primary,
+// as a secondary's copy of them lags.
+const here = ""
 
 // find reads an object, and returns the zero value if there is none.
-func find[T any](ctx context.Context, r *run, what string, read func(*api.ACL, *api.QueryOptions) (T, *api.QueryMeta, error)) (found T, err error) {
-	if r.consul == nil {
+func find[T any](ctx context.Context, r *run, datacenter, what string, read func(*api.Client, *api.QueryOptions) (T, *api.QueryMeta, error)) (found T, err error) {
+	if r.admin == nil {
 		return found, nil
 	}
-	err = r.patiently(ctx, "Consul", temporary, func() error {
-		return r.consul.query(ctx, func(client *api.Client, options *api.QueryOptions) (err error) {
-			found, _, err = read(client.ACL(), options)
-			return err
-		})
+	found, err = consul.Read(ctx, r.admin, func(client *api.Client, options *api.QueryOptions) (T, *api.QueryMeta, error) {
+		options.Datacenter = datacenter
+		return read(client, options)
 	})
-	// Consul has these words for every kind of missing object.
-	if err == nil || consultoken.Classify(err) == consultoken.CauseTokenNotFound {
+	// Consul says "ACL not found" for every kind of missing object, or else answers 404.
+	answer, _ := errors.AsType[api.StatusError](err)
+	if consul.Classify(err) == consultoken.CauseTokenNotFound || answer.Code == http.StatusNotFound {
 		return found, nil
 	}
-	return found, fmt.Errorf("reading %s: %w", what, explained(err))
+	return found, r.admin.Explain("reading "+what, "", err)
 }
 
-// write sends a change once. After a lost reply, only a new read can tell
-// whether it is still needed, and that is the next run's first step.
-func (r *run) write(ctx context.Context, change Change, call func(*api.ACL, *api.WriteOptions) error) error {
-	return r.apply(change, func() error {
-		err := r.consul.client.Do(ctx, func(ctx context.Context, client *api.Client) error {
-			return call(client.ACL(), (&api.WriteOptions{Token: r.consul.token.Reveal()}).WithContext(ctx))
+// step is a write to Consul that is planned.
+type step struct {
+	Change
+	datacenter string
+	send       func(*api.Client, *api.WriteOptions) error
+}
+
+// stepsFor plans the write that an object needs: one step, or none.
+func stepsFor(datacenter, kind, name string, have, want fields, send func(*api.Client, *api.WriteOptions) error) []step {
+	if change, needed := changeFor(kind, name, have, want); needed {
+		return []step{{change, datacenter, send}}
+	}
+	return nil
+}
+
+// take sends each step once. After a lost reply, only a new read can tell whether
+// a step is still needed, and the next run begins with that.
+func (r *run) take(ctx context.Context, steps []step) error {
+	for _, s := range steps {
+		err := r.apply(s.Change, func() error {
+			return r.explainWrite(r.admin.Write(ctx, func(client *api.Client, options *api.WriteOptions) error {
+				options.Datacenter = s.datacenter
+				return s.send(client, options)
+			}))
 		})
 		if err != nil {
-			return fmt.Errorf("%w\nThen run the same command again: it goes on from here", explained(err))
+			return fmt.Errorf("%w\nThen run the command again: it goes on from here", err)
 		}
-		return nil
-	})
-}
-
-// patiently repeats try for up to Wait, while its error is one that may pass.
-func (r *run) patiently(ctx context.Context, server string, mayPass func(error) bool, try func() error) error {
-	waiting := false
-	_, err := backoff.Retry(ctx, func() (struct{}, error) {
-		err := try()
-		if err != nil && !mayPass(err) {
-			err = backoff.Permanent(err)
-		}
-		return struct{}{}, err
-	},
-		backoff.WithBackOff(&backoff.ExponentialBackOff{InitialInterval: 50 * time.Millisecond, Multiplier: 1.5, MaxInterval: time.Second}),
-		// To the library, 0 is no limit.
-		backoff.WithMaxElapsedTime(max(r.Wait, 1)),
-		backoff.WithNotify(func(err error, _ time.Duration) {
-			if !waiting {
-				r.Logger.Info("waiting for "+server, "limit", r.Wait, "error", err)
-			}
-			waiting = true
-		}))
-	if err != nil && ctx.Err() == nil && mayPass(err) {
-		return fmt.Errorf("gave up after %s (--wait): %w", r.Wait, err)
 	}
-	return err
+	return nil
 }
 
-func temporary(err error) bool { return consultoken.Classify(err).Temporary() }
+func (r *run) explainWrite(err error) error {
+	answer, _ := errors.AsType[api.StatusError](err)
+	switch {
+	case strings.Contains(answer.Body, "MaxTokenTTL"):
+		return fmt.Errorf("%w; choose another --exec-token-ttl", err)
+	case consul.Classify(err) == consultoken.CauseJWKSUnreachable:
+		return fmt.Errorf("%w\nConsul has no client certificate to show. If Nomad has verify_https_client, use --copy-keys in place of --jwks-url", r.admin.Explain("", "", err))
+	}
+	return r.admin.Explain("", "", err)
+}
 
 // unknownToken reports whether Consul itself said that it does not know the token.
 func unknownToken(err error) bool {
-	cause := consultoken.Classify(err)
+	cause := consul.Classify(err)
 	return cause == consultoken.CauseTokenNotFound || cause == consultoken.CauseNotBootstrapped
-}
-
-var errNoLeader = errors.New("Consul names no leader")
-
-// explained adds the likely cause of an error from Consul, and the next step.
-func explained(err error) error {
-	cause := consultoken.Classify(err)
-	answer, _ := errors.AsType[api.StatusError](err)
-	switch {
-	case errors.Is(err, context.Canceled):
-		return errors.New("interrupted")
-	case errors.Is(err, errNoLeader):
-		cause = consultoken.CauseNoLeader
-	case strings.Contains(answer.Body, "error checking JWKSURL"):
-		cause = consultoken.CauseJWKSUnreachable
-	case strings.Contains(answer.Body, "MaxTokenTTL"):
-		return fmt.Errorf("%w; choose another --exec-token-ttl", err)
-	}
-	return fmt.Errorf("%w; %s", err, cause.Explain())
 }
 
 // awaitACLs waits until Consul has a leader and its ACL system answers.
 func (r *run) awaitACLs(ctx context.Context) error {
-	nobody, err := r.connect(consultoken.NewSecret(anonymous))
-	if err != nil {
-		return err
+	_, err := r.anonymous.Leader(ctx)
+	if err == nil {
+		_, err = r.anonymous.Self(ctx)
 	}
-	defer nobody.close()
-	err = r.patiently(ctx, "Consul", temporary, func() error {
-		var leader string
-		// Unlike an ACL call, this one does not block while there is no leader.
-		err := nobody.query(ctx, func(client *api.Client, options *api.QueryOptions) (err error) {
-			leader, err = client.Status().LeaderWithQueryOptions(options)
-			return err
-		})
-		if err == nil && leader == "" {
-			return errNoLeader
-		}
-		if err == nil {
-			_, err = nobody.self(ctx)
-		}
-		return err
-	})
-	if err == nil || unknownToken(err) || consultoken.Classify(err) == consultoken.CausePermissionDenied {
+	if unknownToken(err) || consul.Classify(err) == consultoken.CausePermissionDenied {
 		return nil
 	}
-	return fmt.Errorf("checking that Consul is ready: %w", explained(err))
+	return r.anonymous.Explain("checking that Consul is ready", "", err)
 }
 
-// self returns the accessor ID of the session's token.
-func (s *session) self(ctx context.Context) (accessor string, err error) {
-	err = s.query(ctx, func(client *api.Client, options *api.QueryOptions) error {
-		token, _, err := client.ACL().TokenReadSelf(options)
-		if err == nil {
-			accessor = token.AccessorID
-		}
-		return err
-	})
-	return accessor, err
+// findPrimary learns whether the agent is in a secondary datacenter, and refuses
+// one where no workload could log in.
+func (r *run) findPrimary(ctx context.Context) error {
+	replication, err := consul.Get[api.ACLReplicationStatus](ctx, r.anonymous, "/v1/acl/replication")
+	if err != nil || !replication.Enabled {
+		return r.anonymous.Explain("asking whether this datacenter is the primary", "", err)
+	}
+	r.primary = replication.SourceDatacenter
+	if replication.ReplicationType != "policies" {
+		return nil
+	}
+	fault := fmt.Sprintf("no workload can log in to this secondary datacenter, as token replication is off; %s", consultoken.CauseNoReplication.Explain())
+	if r.Trusts() {
+		return errors.New(fault + "\nNothing was changed")
+	}
+	r.warn("%s", fault)
+	return nil
 }

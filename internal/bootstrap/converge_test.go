@@ -15,6 +15,7 @@ import (
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/jwks"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -66,9 +67,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	ok(acl.TokenUpdate(token, nil))(t)
 	_, err = acl.PolicyDelete(ok(acl.PolicyReadByName("consulhook-tasks-default", nil))(t).ID, nil)
 	must.NoError(t, err)
-	method := ok(acl.AuthMethodRead(workloads, nil))(t)
-	method.MaxTokenTTL, method.Config["BoundIssuer"], method.Config["BoundAudiences"] = time.Hour, "other", []string{"other"}
-	ok(acl.AuthMethodUpdate(method, nil))(t)
+	s.editMethod(t, func(method *api.ACLAuthMethod) { delete(method.Config, "BoundAudiences") })
 	for _, rule := range s.rules(t, workloads) {
 		if rule.BindType == api.BindingRuleBindTypeService {
 			rule.Selector = ""
@@ -80,17 +79,19 @@ func TestDriftIsRepaired(t *testing.T) {
 	}
 	must.NoError(t, os.Remove(filepath.Join(s.OutDir, "nomad-client.token")))
 	must.NoError(t, os.Chmod(filepath.Join(s.OutDir, "nomad-server.token"), 0o644))
-	must.NoError(t, os.WriteFile(filepath.Join(s.OutDir, "nomad.hcl"), []byte(nomadConfig+"# edited"), 0o600))
+	must.NoError(t, os.Chmod(filepath.Join(s.OutDir, "nomad-server.hcl"), 0o644))
+	must.NoError(t, os.WriteFile(filepath.Join(s.OutDir, "nomad.hcl"), []byte(strings.ReplaceAll(s.out(t, "nomad.hcl"), "1h", "2h")), 0o600))
 
 	must.Eq(t, []string{
 		"update policy consulhook-nomad-client datacenters, rules",
 		"create file nomad-client.token",
 		"update token consulhook-nomad-server description, identities, policies",
+		"update file nomad-server.hcl mode",
 		"update file nomad-server.token mode",
 		"update file nomad.hcl content",
 		"create policy consulhook-tasks-default",
 		"update role nomad-default-tasks policies",
-		"update auth method nomad-workloads BoundAudiences, BoundIssuer, MaxTokenTTL",
+		"update auth method nomad-workloads BoundAudiences",
 		"update binding rule nomad-workloads: services selector",
 		"delete binding rule nomad-workloads: tasks a duplicate, or no longer wanted",
 	}, changes(s.mustRun(t)))
@@ -113,8 +114,7 @@ func TestDriftIsRepaired(t *testing.T) {
 func TestOthersObjectsAreLeftAlone(t *testing.T) {
 	t.Parallel()
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
-	s := siteOf(t, consul)
-	s.SecretFile = tempFile(t, consul.ManagementToken)
+	s := adoptedSite(t, consul)
 	s.trust(t, "default")
 	consul.Trust(t, testutil.Trust{JWKSURL: s.JWKSURL, JWKSCACert: content(t, s.JWKSCAFile)})
 	acl := s.admin(t)
@@ -135,9 +135,7 @@ func TestOthersObjectsAreLeftAlone(t *testing.T) {
 	s.mustRest(t)
 
 	// Once the method is handed over, its owner's rules are not made twice.
-	method := ok(acl.AuthMethodRead(workloads, nil))(t)
-	method.Description = mark
-	ok(acl.AuthMethodUpdate(method, nil))(t)
+	s.editMethod(t, func(method *api.ACLAuthMethod) { method.Description = mark })
 	s.ConfineServices = false
 	result := s.mustRun(t)
 	must.Eq(t, []string{"update auth method nomad-workloads description"}, changes(result))
@@ -322,6 +320,8 @@ func TestNamespacesFromNomad(t *testing.T) {
 
 	register("Prod")
 	s.mustFail(t, `"Prod" and "prod" would share one role`)
+	s.Namespaces = []string{"Prod"}
+	s.mustFail(t, `differs from "Prod" only in case`)
 }
 
 func TestKeysWithNoNomadBehindThem(t *testing.T) {
@@ -332,8 +332,8 @@ func TestKeysWithNoNomadBehindThem(t *testing.T) {
 	token, err := s.login(t, workloads, "default", "")
 	must.NoError(t, err)
 	must.Eq(t, "nomad-default-tasks", token.Roles[0].Name)
-	must.StrNotContains(t, warnings(s.mustRest(t)), jwksPath)
+	must.StrNotContains(t, warnings(s.mustRest(t)), jwks.Path)
 
-	s.JWKSURL = strings.TrimSuffix(s.JWKSURL, jwksPath)
-	must.StrContains(t, warnings(s.mustRun(t)), "Nomad serves its keys at "+jwksPath)
+	s.JWKSURL = strings.TrimSuffix(s.JWKSURL, jwks.Path)
+	must.StrContains(t, warnings(s.mustRun(t)), "Nomad serves its keys at "+jwks.Path)
 }

@@ -7,39 +7,16 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/textfile"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
-const nomadConfig = `# ` + mark + `, which undoes edits while this line is here.
-#
-# Load it on Nomad's servers and clients. It holds no secret: give each agent
-# nomad-server.token or nomad-client.token in CONSUL_HTTP_TOKEN.
-
-consul {
-  service_auth_method = "` + hooks.DefaultAuthMethod + `"
-  task_auth_method    = "` + hooks.DefaultAuthMethod + `"
-
-  service_identity {
-    aud = ["` + workloadauth.Audience + `"]
-    ttl = "1h"
-  }
-
-  task_identity {
-    aud = ["` + workloadauth.Audience + `"]
-    ttl = "1h"
-  }
-}
-`
-
 const kindFile = "file"
-
-func (r *run) prepareOutDir() error { return r.prepareFolder(r.OutDir) }
 
 // prepareFolder makes a folder, and proves that a file can be written in it.
 func (r *run) prepareFolder(path string) error {
@@ -64,35 +41,81 @@ func (r *run) ensureTokenFile(path string, secret consultoken.Secret) error {
 	text, err := textfile.Read(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return r.writeFile(Change{Create, kindFile, path, ""}, secret.Reveal())
+		return r.writeFile(Change{Create, kindFile, path, "", nil}, secret.Reveal())
 	case err != nil:
 		return err
 	case strings.TrimSpace(text) != secret.Reveal():
-		return r.writeFile(Change{Update, kindFile, path, "it held another secret: hand this one to the agents"}, secret.Reveal())
+		return r.writeFile(Change{Update, kindFile, path, "it held another secret: give this one to the agents", nil}, secret.Reveal())
 	case exposed(path):
-		return r.writeFile(Change{Update, kindFile, path, "mode"}, secret.Reveal())
+		return r.writeFile(modeChange(kindFile, path), secret.Reveal())
 	}
 	return nil
 }
 
-func (r *run) ensureNomadConfig(path string) error {
+// ensureSettings writes a file of settings, unless someone else made it. Comments
+// are not compared, so a release that rewords them changes no file.
+func (r *run) ensureSettings(path, want, ifLeftAlone string) error {
 	text, err := textfile.Read(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return r.writeFile(Change{Create, kindFile, path, ""}, nomadConfig)
-	case err != nil:
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
-	case text == nomadConfig:
-		return nil
-	case isOurs(text) || strings.TrimSpace(text) == "":
-		return r.writeFile(Change{Update, kindFile, path, "content"}, nomadConfig)
 	}
-	r.leaveAlone(kindFile, path, "Nomad's consul block needs a service_identity and a task_identity, which another --out-dir would show")
+	have, wanted := settingsIn(text), settingsIn(want)
+	changed := differences(have, wanted)
+	for i, d := range changed {
+		if !shownSetting.MatchString(d.Field) {
+			changed[i].Old, changed[i].New = hidden(d.Old), hidden(d.New)
+		}
+	}
+	switch {
+	case err != nil:
+		shown := slices.DeleteFunc(changed, func(d Difference) bool { return d.Field == otherLines })
+		return r.writeFile(Change{Create, kindFile, path, "", shown}, want)
+	case !isOurs(text) && strings.TrimSpace(text) != "":
+		r.leaveAlone(kindFile, path, ifLeftAlone)
+	case len(changed) > 0:
+		return r.writeFile(Change{Update, kindFile, path, "content", changed}, want)
+	case exposed(path) && have["token"]+have[envToken] != "":
+		return r.writeFile(modeChange(kindFile, path), text)
+	}
 	return nil
+}
+
+// shownSetting matches the settings whose values may be printed. Any other
+// line may hold a secret, since operators edit these files too.
+var shownSetting = regexp.MustCompile(`^(address|timeout|ssl|verify_ssl|(ca|cert|key)_file|(service|task)_auth_method|aud|ttl|` +
+	`CONSULHOOK_(LISTEN|FLAGS)|CONSUL_(HTTP_ADDR|HTTP_SSL_VERIFY|CACERT|CAPATH|CLIENT_CERT|CLIENT_KEY|TLS_SERVER_NAME))$`)
+
+const otherLines = "other lines"
+
+// settingsIn reads the "name = value" lines of an HCL or environment file, for comparing.
+func settingsIn(text string) fields {
+	settings := fields{}
+	for line := range strings.Lines(trimLines(text)) {
+		name, value, _ := strings.Cut(line, "=")
+		switch name = strings.TrimSpace(name); {
+		case strings.HasPrefix(line, "#"):
+			continue
+		case !shownSetting.MatchString(name) && name != "token" && name != envToken:
+			name, value = otherLines, line
+		}
+		settings[name] += strings.TrimSpace(value) + "\n"
+	}
+	return settings
+}
+
+func hidden(value string) string {
+	if value == "" {
+		return ""
+	}
+	return "(not shown)"
 }
 
 func (r *run) writeFile(change Change, content string) error {
 	return r.apply(change, func() error { return textfile.WriteSecret(change.Name, []byte(content)) })
+}
+
+func modeChange(kind, path string) Change {
+	return Change{Update, kind, path, "mode", []Difference{{"mode", "open to other users", "0600"}}}
 }
 
 // exposed reports whether a file's mode lets other users at it.

@@ -1,44 +1,51 @@
 package bootstrap
 
 import (
-	"net/url"
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/internal/aclrules"
 )
 
-// tokenSpec is a token that has one policy of its own, and a file in the out-dir.
-type tokenSpec struct {
-	// key begins the names of its entries in [Result.Outputs].
-	key    string
-	file   string
-	policy api.ACLPolicy
+// grants is what a role allows.
+type grants struct {
+	rules aclrules.Rules
+	// opaque names what the rules leave out. It can only be compared as a whole.
+	opaque []string
 }
 
-func wantedTokens(agents []string) []tokenSpec {
-	tokens := []tokenSpec{
-		{"nomad_client", "nomad-client.token", newPolicy(namePrefix+"nomad-client", "Nomad clients", workloadauth.ClientRules)},
-		{"nomad_server", "nomad-server.token", newPolicy(namePrefix+"nomad-server", "Nomad servers", workloadauth.ServerRules)},
+// otherRule matches the start of a rule for a resource that aclrules does not evaluate.
+var otherRule = regexp.MustCompile(`(?m)(?:^|[{},])\s*"?(acl|event|identity|keyring|mesh|namespace|operator|partition|peering|query|session)(?:_prefix)?"?\s*[=:"]`)
+
+// grantsOf reads a role's policies from Consul, except for one that is planned.
+func (r *run) grantsOf(ctx context.Context, role *api.ACLRole, planned *api.ACLPolicy) (g grants, err error) {
+	g.opaque = slices.Concat(identityNames(role), templateNames(role))
+	for _, link := range role.Policies {
+		policy := planned
+		if planned == nil || !strings.EqualFold(link.Name, planned.Name) {
+			if policy, err = r.findPolicy(ctx, link.Name); err != nil {
+				return g, err
+			}
+		}
+		if policy == nil {
+			continue
+		}
+		if g.rules.AddPolicy(policy.Rules) != nil {
+			g.opaque = append(g.opaque, fmt.Sprintf("policy %q", policy.Name))
+		}
+		for _, match := range otherRule.FindAllStringSubmatch(policy.Rules, -1) {
+			g.opaque = append(g.opaque, match[1]+" rules")
+		}
 	}
-	for _, node := range distinct(agents) {
-		tokens = append(tokens, tokenSpec{
-			key:    "agent_" + node,
-			file:   "agent-" + url.QueryEscape(node) + ".token",
-			policy: newPolicy(namePrefix+"agent-"+slug(node), "Consul agent "+node, workloadauth.AgentRules(node)),
-		})
-	}
-	return tokens
+	return g, nil
 }
 
-func reapPolicy() api.ACLPolicy {
-	return newPolicy(reapPolicyName, "consulhook reap", workloadauth.ReapRules)
-}
-
-func taskPolicy(namespace string) api.ACLPolicy {
-	return newPolicy(namePrefix+"tasks-"+slug(namespace), "tasks of Nomad namespace "+namespace, workloadauth.DefaultNomad.TaskPolicyRules(namespace))
-}
-
-func newPolicy(name, purpose, rules string) api.ACLPolicy {
-	return api.ACLPolicy{Name: name, Description: marked(purpose), Rules: rules}
+// beyond names what these grants allow and the others do not.
+func (g grants) beyond(others grants) []string {
+	return slices.Concat(g.rules.Beyond(others.rules), without(distinct(g.opaque), others.opaque))
 }

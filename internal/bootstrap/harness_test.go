@@ -21,6 +21,7 @@ import (
 	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/testutil"
@@ -35,12 +36,22 @@ type site struct {
 	consul *testutil.Consul
 	proxy  *testutil.Proxy
 	dir    string
+	// losses is what Narrowing was told.
+	losses []string
 }
 
 // newSite starts a Consul that was never bootstrapped.
 func newSite(t *testing.T) *site {
 	t.Helper()
 	return siteOf(t, testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true}))
+}
+
+// adoptedSite gives an operator whose secret file holds a running Consul's management token.
+func adoptedSite(t *testing.T, consul *testutil.Consul) *site {
+	t.Helper()
+	s := siteOf(t, consul)
+	must.NoError(t, os.WriteFile(s.SecretFile, []byte(consul.ManagementToken), 0o600))
+	return s
 }
 
 // siteOf gives an operator with empty folders, and no token.
@@ -50,25 +61,39 @@ func siteOf(t *testing.T, consul *testutil.Consul) *site {
 	s.Options = Options{
 		Consul: s.proxy.Config(""), Logger: hclog.NewNullLogger(), Wait: time.Minute,
 		SecretFile: filepath.Join(s.dir, "secret"), OutDir: filepath.Join(s.dir, "out"),
+		Narrowing: func(warning string) { s.losses = append(s.losses, warning) },
 	}
 	return s
+}
+
+// serveKeys serves signingKey at every path.
+func serveKeys(t *testing.T, start func(http.Handler) *httptest.Server) *httptest.Server {
+	t.Helper()
+	key, err := signingKey()
+	must.NoError(t, err)
+	server := start(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_ = json.NewEncoder(w).Encode(jose.JSONWebKeySet{Keys: []jose.JSONWebKey{{Key: key.Public(), Algorithm: "RS256", Use: "sig"}}})
+	}))
+	t.Cleanup(server.Close)
+	return server
 }
 
 // trust serves signingKey over TLS, and sets the options that trust it.
 func (s *site) trust(t *testing.T, namespaces ...string) {
 	t.Helper()
-	key, err := signingKey()
-	must.NoError(t, err)
-	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(jose.JSONWebKeySet{Keys: []jose.JSONWebKey{{Key: key.Public(), Algorithm: "RS256", Use: "sig"}}})
-	}))
-	t.Cleanup(server.Close)
+	server := serveKeys(t, httptest.NewTLSServer)
 	s.JWKSURL, s.Namespaces = server.URL+"/.well-known/jwks.json", namespaces
 	s.JWKSCAFile = tempFile(t, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})))
 }
 
+// ask points the run at a real Nomad.
+func (s *site) ask(nomad *testutil.Nomad) {
+	s.Nomad = &nomadapi.Config{Address: nomad.Address, SecretID: nomad.ManagementToken, TLSConfig: nomad.CLITLS}
+}
+
 func (s *site) mustRun(t *testing.T) Result {
 	t.Helper()
+	s.losses = nil
 	result, err := Run(t.Context(), s.Options)
 	must.NoError(t, err)
 	return result
@@ -127,9 +152,13 @@ func (s *site) secret(t *testing.T) string {
 
 func (s *site) admin(t *testing.T) *api.ACL { return s.consul.ClientWith(t, s.secret(t)).ACL() }
 
+func (s *site) out(t *testing.T, file string) string {
+	return content(t, filepath.Join(s.OutDir, file))
+}
+
 // holder returns a client with a token of the out-dir.
 func (s *site) holder(t *testing.T, file string) *api.Client {
-	return s.consul.ClientWith(t, content(t, filepath.Join(s.OutDir, file)))
+	return s.consul.ClientWith(t, s.out(t, file))
 }
 
 // login is that of a service, or of a task if service is "".
@@ -266,4 +295,12 @@ func ok[T, M any](value T, _ M, err error) func(*testing.T) T {
 		must.NoError(t, err)
 		return value
 	}
+}
+
+// editMethod changes the default auth method as an operator would.
+func (s *site) editMethod(t *testing.T, edit func(*api.ACLAuthMethod)) {
+	t.Helper()
+	method := ok(s.admin(t).AuthMethodRead(workloads, nil))(t)
+	edit(method)
+	ok(s.admin(t).AuthMethodUpdate(method, nil))(t)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
 )
 
 const kindSecretFile = "secret file"
@@ -25,47 +26,77 @@ func (r *run) takeControl(ctx context.Context) error {
 	if err != nil && !missing {
 		return err
 	}
+	if err := r.checkManagementRotation(saved, missing); err != nil {
+		return err
+	}
 	if err := r.awaitACLs(ctx); err != nil {
 		return err
 	}
-	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.path, ""
-	if !missing {
-		return r.resume(ctx, saved)
+	if err := r.findPrimary(ctx); err != nil {
+		return err
 	}
+	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.path, ""
+	// Doubts may explain why there is no token to work with.
+	doubts, err := r.useSaved(ctx)
+	if err != nil || r.admin != nil {
+		return err
+	}
+	doubt, err := r.useEnvironment(ctx)
+	if err != nil || r.admin != nil {
+		return err
+	}
+	doubts = append(doubts, doubt...)
+	const next = "Give a token that has acl:write, in --secret-file or in CONSUL_HTTP_TOKEN"
+	switch {
+	case r.primary != "":
+		err = fmt.Errorf("this is a secondary datacenter, whose ACLs are those of the primary, %s. Run bootstrap there first.\n%s", r.primary, next)
+	case !r.setsUpAll() || len(r.Rotate)+len(r.Retire) > 0:
+		err = errors.New("--only, --rotate and --retire do not bootstrap Consul, and there is no token to work with.\n" + next)
+	default:
+		return r.bootstrap(ctx, doubts)
+	}
+	return errors.Join(err, errors.Join(doubts...))
+}
 
-	// What may explain a refusal to bootstrap.
-	var doubts []error
+// useSaved takes the secret file, or else an offer that Consul has accepted. If
+// there is neither, it leaves the run without a token.
+func (r *run) useSaved(ctx context.Context) (doubts []error, err error) {
+	if saved, err := r.store.read(r.store.path); err == nil {
+		return nil, r.resume(ctx, saved)
+	} else if !errors.Is(err, errNoFile) {
+		return nil, err
+	}
 	for _, path := range r.store.offers() {
 		offer, err := r.store.read(path)
 		if err != nil {
-			doubts = append(doubts, fmt.Errorf("An earlier run's offer may be the secret, but: %w", err))
+			doubts = append(doubts, fmt.Errorf("An earlier run saved a secret that Consul may have accepted. Checking it failed: %w", err))
 			continue
 		}
 		if err := r.use(ctx, offer.secret); unknownToken(err) {
 			continue
 		} else if err != nil {
-			return fmt.Errorf("trying the secret in %s: %w", path, err)
+			return nil, fmt.Errorf("trying the secret in %s: %w", path, err)
 		}
-		return errors.Join(r.keep(offer.secret, "Consul had accepted an earlier run's offer"), r.prepareOutDir())
+		return nil, r.keep("Consul had accepted an earlier run's secret", func() error { return r.store.write(r.store.path, offer.secret) })
 	}
+	return doubts, nil
+}
 
+func (r *run) useEnvironment(ctx context.Context) (doubts []error, err error) {
 	given, err := r.givenToken()
-	if err != nil {
-		return err
+	if err != nil || given.Reveal() == "" {
+		return nil, err
 	}
-	if given.Reveal() != "" {
-		err := r.use(ctx, given)
-		if err == nil {
-			r.Outputs["secret_file"] = ""
-			r.warn(fmt.Sprintf("the cluster is adopted through the token in the environment, which is not saved to %s: later runs need it too", r.store.path))
-			return r.prepareOutDir()
-		}
-		if !unknownToken(err) && !errors.Is(err, errNotManagement) {
-			return fmt.Errorf("trying the token in the environment: %w", err)
-		}
-		doubts = append(doubts, fmt.Errorf("The token in the environment does not serve: %w", err))
+	switch err := r.use(ctx, given); {
+	case unknownToken(err), errors.Is(err, errNotManagement):
+		return []error{fmt.Errorf("The token in the environment cannot be used: %w", err)}, nil
+	case err != nil:
+		return nil, fmt.Errorf("trying the token in the environment: %w", err)
 	}
-	return r.bootstrap(ctx, errors.Join(doubts...))
+	if r.Outputs["secret_file"] = ""; r.SecretFile != "" {
+		r.warn("this run uses the token in the environment, which is not saved to %s: later runs need it too", r.store.path)
+	}
+	return nil, nil
 }
 
 // resume goes on with the secret that an earlier run, or the operator, saved.
@@ -76,19 +107,16 @@ func (r *run) resume(ctx context.Context, saved savedSecret) error {
 	} else if err != nil {
 		return fmt.Errorf("trying the secret in %s: %w", r.store.path, err)
 	}
-	if err := r.prepareOutDir(); err != nil {
-		return err
-	}
 	var err error
 	switch {
 	case r.store.needsSealing(saved):
-		err = r.apply(Change{Update, kindSecretFile, r.store.path, "encrypted to the recipients"}, func() error {
+		err = r.apply(Change{Update, kindSecretFile, r.store.path, "encrypted to the recipients", nil}, func() error {
 			return r.store.write(r.store.path, saved.secret)
 		})
 	case !saved.encrypted && exposed(r.store.path):
 		// It may be mounted read-only, which is no reason to stop.
-		if err := r.apply(Change{Update, kindSecretFile, r.store.path, "mode"}, func() error { return os.Chmod(r.store.path, 0o600) }); err != nil {
-			r.warn(fmt.Sprintf("other users can read the management secret: %v", err))
+		if err := r.apply(modeChange(kindSecretFile, r.store.path), func() error { return os.Chmod(r.store.path, 0o600) }); err != nil {
+			r.warn("other users can read the management secret: %v", err)
 		}
 	}
 	if err == nil {
@@ -120,87 +148,104 @@ var errNotManagement = errors.New(`it lacks acl = "write"; use a token that has 
 
 // use makes a secret the run's token, if Consul knows it and lets it write ACLs.
 func (r *run) use(ctx context.Context, secret consultoken.Secret) error {
-	candidate, err := r.connect(secret)
-	if err != nil {
-		return err
+	token, err := r.asManagement(ctx, secret)
+	if err == nil {
+		r.admin, r.management, r.Outputs["management_accessor_id"] = r.anonymous.As(secret), &token, token.AccessorID
 	}
-	var token *api.ACLToken
-	err = r.patiently(ctx, "Consul", temporary, func() error {
-		accessor, err := candidate.self(ctx)
-		if err != nil {
-			return err
-		}
-		return candidate.query(ctx, func(client *api.Client, options *api.QueryOptions) (err error) {
-			token, _, err = client.ACL().TokenRead(accessor, options)
-			return err
-		})
-	})
-	switch {
-	// Consul shows a token's secret only to those who may write ACLs.
-	case consultoken.Classify(err) == consultoken.CausePermissionDenied, err == nil && token.SecretID != secret.Reveal():
-		err = errNotManagement
-	case err != nil:
-		err = explained(err)
-	default:
-		r.consul, r.Outputs["management_accessor_id"] = candidate, token.AccessorID
-		return nil
-	}
-	candidate.close()
 	return err
 }
 
+// asManagement reads the token of a secret, and fails unless it may write ACLs.
+func (r *run) asManagement(ctx context.Context, secret consultoken.Secret) (api.ACLToken, error) {
+	candidate := r.anonymous.As(secret)
+	token, err := candidate.Self(ctx)
+	if err == nil {
+		token, err = consul.Get[api.ACLToken](ctx, candidate, "/v1/acl/token/"+token.AccessorID)
+	}
+	// Consul shows a token's secret only to those who may write ACLs.
+	if consul.Classify(err) == consultoken.CausePermissionDenied || err == nil && token.SecretID != secret.Reveal() {
+		return api.ACLToken{}, errNotManagement
+	}
+	return token, candidate.Explain("", "", err)
+}
+
 // bootstrap makes the one call that cannot be repeated.
-func (r *run) bootstrap(ctx context.Context, doubts error) error {
-	if err := errors.Join(r.prepareOutDir(), r.prepareFolder(r.store.folder())); err != nil {
+func (r *run) bootstrap(ctx context.Context, doubts []error) error {
+	if err := errors.Join(r.prepareFolder(r.OutDir), r.prepareFolder(r.store.folder())); err != nil {
 		return err
 	}
-	bootstrapped := Change{Create, "token", "management", "bootstraps Consul's ACLs"}
+	bootstrapped := Change{Action: Create, Kind: kindToken, Name: managementToken, Detail: "bootstraps Consul's ACLs"}
 	if r.DryRun {
 		r.warn("with no token, a dry run cannot see into Consul: this is the plan for a cluster that was never bootstrapped")
 		r.Changes = append(r.Changes, bootstrapped)
-		return r.keep(consultoken.Secret{}, "")
+		return r.keep("", nil)
 	}
 	offer, offerFile := consultoken.NewSecret(uuid.NewString()), r.store.newOfferPath()
 	if err := r.store.write(offerFile, offer); err != nil {
-		return err
+		return fmt.Errorf("%w\nConsul was not bootstrapped, as its secret could not have been saved", err)
 	}
 	secret, unanswered, err := r.offer(ctx, offer)
 	if index := resetIndex(err); index != "" {
 		_ = os.Remove(offerFile)
 		if unanswered {
-			doubts = errors.Join(doubts, errors.New("A request of this run may have taken effect unanswered: Consul before 1.15 chooses the secret, and tells it only once"))
+			doubts = append(doubts, errors.New("A request of this run may have taken effect unanswered: Consul before 1.15 chooses the secret, and tells it only once"))
 		}
-		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), doubts,
+		if err := r.useWinner(ctx); err != nil || r.admin != nil {
+			return err
+		}
+		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), errors.Join(doubts...),
 			fmt.Errorf(resetProcedure, r.store.path, index))
 	}
 	if err != nil {
-		return fmt.Errorf("bootstrapping Consul's ACLs: %w\nKeep %s, which Consul may have accepted, and run the same command again", explained(err), offerFile)
+		return fmt.Errorf("%w\nKeep %s, which Consul may have accepted, and run the same command again", r.anonymous.Explain("bootstrapping Consul's ACLs", "", err), offerFile)
 	}
 	r.Changes = append(r.Changes, bootstrapped)
-	if err := r.keep(secret, ""); err != nil {
-		return fmt.Errorf("%w\nMend that and run the same command again: it takes the secret from %s, or else says how to reset the bootstrap", err, offerFile)
+	err = r.keep("", func() error {
+		// This may be the only copy, so neither a fault nor an interrupt gives it up at once.
+		return r.await(context.WithoutCancel(ctx), "the secret file to be writable", func(error) bool { return true }, func() error {
+			return r.store.accept(offerFile, offer, secret)
+		})
+	})
+	if err != nil {
+		return fmt.Errorf("%w\nFix that and run the same command again: it takes the secret from %s, or else says how to reset the bootstrap", err, offerFile)
 	}
 	// The server that resolves tokens for this agent may lag behind the leader.
-	return r.patiently(ctx, "Consul to replicate the token", unknownToken, func() error { return r.use(ctx, secret) })
+	return r.await(ctx, "Consul to replicate the token", unknownToken, func() error { return r.use(ctx, secret) })
+}
+
+var errNotSavedYet = errors.New("another run may have bootstrapped Consul, and has not saved the secret yet")
+
+// useWinner takes the secret of a run that has bootstrapped Consul while this one
+// was trying to. If there is none, it leaves the run without a token.
+func (r *run) useWinner(ctx context.Context) error {
+	err := r.await(ctx, "another run's secret", func(err error) bool { return errors.Is(err, errNotSavedYet) }, func() error {
+		// The winner has a pending file until it has a secret file, so look in that order.
+		inFlight := r.store.offerInFlight()
+		doubts, err := r.useSaved(ctx)
+		if err != nil || r.admin != nil || !inFlight {
+			return err
+		}
+		return errors.Join(errNotSavedYet, errors.Join(doubts...))
+	})
+	if err != nil {
+		return fmt.Errorf("Consul's ACLs are already bootstrapped: %w\nDo not reset them. Run the same command again", err)
+	}
+	return nil
 }
 
 // offer asks Consul to bootstrap with a secret, and returns the one that it
 // chose. It also reports whether a request may have taken effect unanswered.
 func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consultoken.Secret, unanswered bool, err error) {
 	// A client hides its own token in errors.
-	offerer, err := r.connect(offer)
-	if err != nil {
-		return chosen, false, err
-	}
-	defer offerer.close()
-	err = r.patiently(ctx, "Consul", temporary, func() error {
+	offerer := r.anonymous.As(offer).Once()
+	err = r.anonymous.Retry(ctx, func() error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 		var token api.ACLToken
 		// An interrupt must not throw away the only reply that holds the secret.
-		err := offerer.client.Do(context.WithoutCancel(ctx), func(ctx context.Context, client *api.Client) error {
-			options := (&api.WriteOptions{Token: anonymous}).WithContext(ctx)
+		err := offerer.Write(context.WithoutCancel(ctx), func(client *api.Client, options *api.WriteOptions) error {
+			options.Token = consul.AnonymousSecret
 			_, err := client.Raw().Write("/v1/acl/bootstrap", api.BootstrapRequest{BootstrapSecret: offer.Reveal()}, &token, options)
 			if err == nil && token.SecretID == "" {
 				return errors.New("the reply holds no token")
@@ -211,11 +256,11 @@ func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consu
 			chosen = consultoken.NewSecret(token.SecretID)
 			return nil
 		}
-		if unanswered = unanswered || temporary(err); !unanswered {
+		if unanswered = unanswered || consul.Classify(err).Temporary(); !unanswered {
 			return err
 		}
 		// Consul may have acted, and then only the offer itself can tell.
-		_, unknown := offerer.self(ctx)
+		_, unknown := offerer.Self(ctx)
 		switch {
 		case unknown == nil:
 			chosen = offer
@@ -229,8 +274,8 @@ func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consu
 }
 
 // keep saves the secret that Consul has accepted.
-func (r *run) keep(secret consultoken.Secret, detail string) error {
-	err := r.apply(Change{Create, kindSecretFile, r.store.path, detail}, func() error { return r.store.write(r.store.path, secret) })
+func (r *run) keep(detail string, save func() error) error {
+	err := r.apply(Change{Action: Create, Kind: kindSecretFile, Name: r.store.path, Detail: detail}, save)
 	if err == nil {
 		r.dropOffers()
 	}
@@ -241,7 +286,7 @@ func (r *run) keep(secret consultoken.Secret, detail string) error {
 func (r *run) dropOffers() {
 	for _, path := range r.store.offers() {
 		if !r.store.offeredHere(path) {
-			r.warn(fmt.Sprintf("%s was offered to a Consul at another address; delete it unless it is another cluster's secret", path))
+			r.warn("%s was offered to a Consul at another address; delete it unless it is another cluster's secret", path)
 		} else if !r.DryRun {
 			_ = os.Remove(path)
 		}
@@ -259,7 +304,7 @@ func resetIndex(err error) string {
 	return ""
 }
 
-const resetProcedure = `If you have a management token, put it in %s or in CONSUL_HTTP_TOKEN. If it is lost, reset the bootstrap:
+const resetProcedure = `If you have a management token, or another run has saved one, put it in %s or in CONSUL_HTTP_TOKEN. If it is lost, reset the bootstrap:
 1. Find the leader: curl $CONSUL_HTTP_ADDR/v1/status/leader
 2. On that server, as the user that Consul runs as: echo %s > DATA_DIR/acl-bootstrap-reset
 3. Run this command again, then delete the old management token, which stays valid`

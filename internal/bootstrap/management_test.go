@@ -14,6 +14,7 @@ import (
 
 	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
+	"github.com/hashicorp/go-hclog"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/testutil"
@@ -31,9 +32,10 @@ func TestCutOffAtEachRequest(t *testing.T) {
 			s := newSite(t)
 			s.trust(t, "default")
 			s.Agents, s.ExecTokenTTL, s.ConfineServices = []string{"node1"}, time.Hour, true
+			version := map[bool]testutil.Fault{false: testutil.OlderBootstrap(), true: testutil.NewerBootstrap()}[newer]
 			heal := func() {
-				if s.proxy.Heal(); newer {
-					s.proxy.Inject(testutil.Match{}, testutil.NewerBootstrap())
+				s.proxy.Heal()
+				if s.proxy.Inject(bootstrapCall, version); newer {
 					s.proxy.Inject(testutil.Match{}, testutil.NewerConsul())
 				}
 			}
@@ -56,9 +58,7 @@ func TestCutOffAtEachRequest(t *testing.T) {
 				s.proxy.Heal()
 				s.proxy.Inject(testutil.Match{Skip: i + 1}, testutil.Reset())
 				s.proxy.Inject(testutil.Match{Skip: i, Times: 1}, testutil.DropReply())
-				if newer {
-					s.proxy.Inject(testutil.Match{}, testutil.NewerBootstrap())
-				}
+				s.proxy.Inject(bootstrapCall, version)
 				s.Wait = 0
 				_, err := Run(t.Context(), s.Options)
 				where := must.Sprintf("cut off at %s %s", request.Method, request.Path)
@@ -125,6 +125,7 @@ func TestInterruptKeepsOlderConsulsSecret(t *testing.T) {
 		interrupt()
 		next.ServeHTTP(w, r)
 	})
+	s.proxy.Inject(bootstrapCall, testutil.OlderBootstrap())
 	_, err := Run(ctx, s.Options)
 	must.ErrorContains(t, err, "interrupted")
 	must.Eq(t, "global-management", ok(s.admin(t).TokenReadSelf(nil))(t).Policies[0].Name)
@@ -134,6 +135,7 @@ func TestOlderConsulsLostReply(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	s.proxy.Inject(testutil.Match{Path: bootstrapCall.Path, Times: 1}, testutil.DropReply())
+	s.proxy.Inject(bootstrapCall, testutil.OlderBootstrap())
 	_, err := Run(t.Context(), s.Options)
 	must.ErrorContains(t, err, "Consul before 1.15")
 	must.MapEmpty(t, s.files(t))
@@ -148,20 +150,62 @@ func TestOlderConsulsLostReply(t *testing.T) {
 
 func TestTwoFirstRunsAtOnce(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
-	release := make(chan struct{})
-	held := s.proxy.Inject(testutil.Match{Path: bootstrapCall.Path, Times: 1}, testutil.Hold(release))
-	s.proxy.Inject(bootstrapCall, testutil.NewerBootstrap())
-	slower := make(chan error)
-	go func() {
-		_, err := Run(t.Context(), s.Options)
-		slower <- err
-	}()
-	awaitHit(t, held)
-	s.mustRun(t)
-	close(release)
-	must.ErrorContains(t, <-slower, "already bootstrapped")
-	s.mustRest(t)
+	inBackground := func(t *testing.T, options Options) <-chan error {
+		done := make(chan error, 1)
+		go func() {
+			_, err := Run(t.Context(), options)
+			done <- err
+		}()
+		return done
+	}
+	first := testutil.Match{Path: bootstrapCall.Path, Times: 1}
+	t.Run("the winner has saved its secret", func(t *testing.T) {
+		t.Parallel()
+		s, release := newSite(t), make(chan struct{})
+		held := s.proxy.Inject(first, testutil.Hold(release))
+		loser := inBackground(t, s.Options)
+		awaitHit(t, held)
+		s.mustRun(t)
+		close(release)
+		must.NoError(t, <-loser)
+		s.mustRest(t)
+	})
+	t.Run("the winner still waits for its secret", func(t *testing.T) {
+		t.Parallel()
+		s, answered, release := newSite(t), make(chan struct{}), make(chan struct{})
+		s.trust(t, "default")
+		s.proxy.Inject(first, testutil.Rewrite(func(*http.Request, *testutil.Reply) {
+			close(answered)
+			<-release
+		}))
+		s.proxy.Inject(bootstrapCall, testutil.OlderBootstrap())
+		winner := inBackground(t, s.Options)
+		<-answered
+
+		impatient := s.Options
+		impatient.Wait = 0
+		err := <-inBackground(t, impatient)
+		must.ErrorContains(t, err, "Do not reset them")
+		must.StrNotContains(t, err.Error(), "acl-bootstrap-reset")
+
+		var log testutil.Buffer
+		patient := s.Options
+		patient.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
+		loser := inBackground(t, patient)
+		testutil.Eventually(t, func() error {
+			if !strings.Contains(log.String(), "waiting for another run's secret") {
+				return os.ErrNotExist
+			}
+			return nil
+		})
+		close(release)
+		must.NoError(t, <-winner)
+		must.NoError(t, <-loser)
+		// They took turns, so neither made an object a second time.
+		must.Len(t, 2, s.rules(t, workloads))
+		must.Len(t, 2, s.proxy.Requests(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/token"}))
+		s.mustRest(t)
+	})
 }
 
 func TestAdoption(t *testing.T) {
@@ -175,7 +219,7 @@ func TestAdoption(t *testing.T) {
 		must.ErrorContains(t, err, "acl-bootstrap-reset")
 		must.MapEmpty(t, s.files(t))
 	})
-	t.Run("with a token that does not serve", func(t *testing.T) {
+	t.Run("with a token that cannot be used", func(t *testing.T) {
 		for token, why := range map[string]string{stranger: "does not know the token", consul.NewToken(t, `acl = "read"`): `lacks acl = "write"`, consul.NodeToken(t): `lacks acl = "write"`} {
 			s := siteOf(t, consul)
 			s.Consul.Token = token
@@ -319,6 +363,6 @@ func TestErrorsDoNotEchoTheOffer(t *testing.T) {
 	// The offer that Consul never saw is dropped once there is a secret.
 	s.proxy.Heal()
 	s.mustRun(t)
-	must.MapLen(t, 4, s.files(t))
+	must.MapLen(t, 6, s.files(t))
 	must.Eq(t, []*api.ACLLink{{ID: "00000000-0000-0000-0000-000000000001", Name: "global-management"}}, ok(s.admin(t).TokenReadSelf(nil))(t).Policies)
 }

@@ -2,139 +2,126 @@ package bootstrap
 
 import (
 	"context"
-	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
-	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
-// drift says of each part of an object whether it differs from what is wanted.
-type drift map[string]bool
+const (
+	kindPolicy = "policy"
+	kindRole   = "role"
+	kindToken  = "token"
+)
 
-// String lists the parts that differ.
-func (d drift) String() string {
-	return strings.Join(slices.DeleteFunc(slices.Sorted(maps.Keys(d)), func(part string) bool { return !d[part] }), ", ")
+func newPolicy(name, purpose, rules string) api.ACLPolicy {
+	return api.ACLPolicy{Name: name, Description: marked(purpose), Rules: rules}
 }
 
-// changeFor returns the write that an object needs, if any.
-func changeFor(kind, name string, exists bool, compare func() drift) (Change, bool) {
-	if !exists {
-		return Change{Create, kind, name, ""}, true
-	}
-	parts := compare().String()
-	return Change{Update, kind, name, parts}, parts != ""
+func reapPolicy() api.ACLPolicy {
+	return newPolicy(reapPolicyName, "consulhook reap", workloadauth.ReapRules)
+}
+
+func (r *run) findPolicy(ctx context.Context, name string) (*api.ACLPolicy, error) {
+	return find(ctx, r, r.primary, kindPolicy+" "+name, func(client *api.Client, options *api.QueryOptions) (*api.ACLPolicy, *api.QueryMeta, error) {
+		return client.ACL().PolicyReadByName(name, options)
+	})
+}
+
+func (r *run) findRole(ctx context.Context, datacenter, name string) (*api.ACLRole, error) {
+	return find(ctx, r, datacenter, kindRole+" "+name, func(client *api.Client, options *api.QueryOptions) (*api.ACLRole, *api.QueryMeta, error) {
+		return client.ACL().RoleReadByName(name, options)
+	})
+}
+
+func (r *run) findToken(ctx context.Context, accessor string) (*api.ACLToken, error) {
+	return find(ctx, r, r.primary, kindToken+" "+accessor, func(client *api.Client, options *api.QueryOptions) (*api.ACLToken, *api.QueryMeta, error) {
+		return client.ACL().TokenRead(accessor, options)
+	})
 }
 
 func (r *run) ensurePolicy(ctx context.Context, want api.ACLPolicy) error {
-	const kind = "policy"
-	have, err := find(ctx, r, kind+" "+want.Name, func(acl *api.ACL, options *api.QueryOptions) (*api.ACLPolicy, *api.QueryMeta, error) {
-		return acl.PolicyReadByName(want.Name, options)
-	})
+	have, err := r.findPolicy(ctx, want.Name)
 	if err != nil {
 		return err
 	}
+	return r.take(ctx, r.planPolicy(have, want))
+}
+
+func (r *run) planPolicy(have *api.ACLPolicy, want api.ACLPolicy) []step {
 	if have != nil && !isOurs(have.Description) {
-		r.leaveAlone(kind, want.Name, "its rules apply in place of the usual ones")
+		r.leaveAlone(kindPolicy, want.Name, "its rules apply in place of the usual ones")
 		return nil
 	}
-	change, needed := changeFor(kind, want.Name, have != nil, func() drift {
-		return drift{"description": have.Description != want.Description, "rules": have.Rules != want.Rules, "datacenters": len(have.Datacenters) > 0}
-	})
-	if !needed {
-		return nil
-	}
-	return r.write(ctx, change, func(acl *api.ACL, options *api.WriteOptions) (err error) {
+	return stepsFor(r.primary, kindPolicy, want.Name, policyFields(have), policyFields(&want), func(client *api.Client, options *api.WriteOptions) (err error) {
 		if have == nil {
-			_, _, err = acl.PolicyCreate(&want, options)
+			_, _, err = client.ACL().PolicyCreate(&want, options)
 		} else {
 			want.ID = have.ID
-			_, _, err = acl.PolicyUpdate(&want, options)
+			_, _, err = client.ACL().PolicyUpdate(&want, options)
 		}
 		return err
 	})
 }
 
-// ensureRole makes a role that has one policy, and nothing else.
-func (r *run) ensureRole(ctx context.Context, name string, policy api.ACLPolicy) error {
-	const kind = "role"
-	have, err := find(ctx, r, kind+" "+name, func(acl *api.ACL, options *api.QueryOptions) (*api.ACLRole, *api.QueryMeta, error) {
-		return acl.RoleReadByName(name, options)
-	})
-	if err != nil {
-		return err
-	}
-	if have != nil && !isOurs(have.Description) {
-		r.leaveAlone(kind, name, fmt.Sprintf("tasks get what it grants, in place of policy %q", policy.Name))
-		return nil
-	}
-	change, needed := changeFor(kind, name, have != nil, func() drift {
-		return drift{
-			"description": have.Description != policy.Description,
-			"policies":    !linksOnly(have.Policies, policy) || len(have.TemplatedPolicies) > 0,
-			"identities":  len(have.ServiceIdentities)+len(have.NodeIdentities) > 0,
-		}
-	})
-	if !needed {
-		return nil
-	}
-	want := api.ACLRole{Name: name, Description: policy.Description, Policies: []*api.ACLLink{{Name: policy.Name}}}
-	return r.write(ctx, change, func(acl *api.ACL, options *api.WriteOptions) (err error) {
+// planRole plans a role that has one policy, and nothing else.
+func (r *run) planRole(have *api.ACLRole, name, description, policy string) []step {
+	want := api.ACLRole{Name: name, Description: description, Policies: []*api.ACLLink{{Name: policy}}}
+	return stepsFor(r.primary, kindRole, name, roleFields(have), roleFields(&want), func(client *api.Client, options *api.WriteOptions) (err error) {
 		if have == nil {
-			_, _, err = acl.RoleCreate(&want, options)
+			_, _, err = client.ACL().RoleCreate(&want, options)
 		} else {
 			want.ID = have.ID
-			_, _, err = acl.RoleUpdate(&want, options)
+			_, _, err = client.ACL().RoleUpdate(&want, options)
 		}
 		return err
 	})
 }
 
-// ensureToken makes the token that has one policy and nothing else, and returns
-// its secret. A token that was deleted comes back with a new secret, since
-// deleting it is how a leaked one is revoked.
-func (r *run) ensureToken(ctx context.Context, policy api.ACLPolicy) (consultoken.Secret, error) {
-	const kind = "token"
-	want := api.ACLToken{AccessorID: accessorOf(policy.Name), Description: policy.Description, Policies: []*api.ACLLink{{Name: policy.Name}}}
-	have, err := find(ctx, r, kind+" "+policy.Name, func(acl *api.ACL, options *api.QueryOptions) (*api.ACLToken, *api.QueryMeta, error) {
-		return acl.TokenRead(want.AccessorID, options)
-	})
-	if err != nil {
-		return consultoken.Secret{}, err
+func policyFields(policy *api.ACLPolicy) fields {
+	if policy == nil {
+		return nil
 	}
-	change, needed := changeFor(kind, policy.Name, have != nil, func() drift {
-		return drift{
-			"description": have.Description != want.Description,
-			"policies":    !linksOnly(have.Policies, policy) || len(have.TemplatedPolicies) > 0,
-			"roles":       len(have.Roles) > 0,
-			"identities":  len(have.ServiceIdentities)+len(have.NodeIdentities) > 0,
-		}
-	})
-	if needed {
-		err = r.write(ctx, change, func(acl *api.ACL, options *api.WriteOptions) (err error) {
-			if have == nil {
-				have, _, err = acl.TokenCreate(&want, options)
-			} else {
-				// These cannot be changed, and Consul refuses an update that tries.
-				want.Local, want.ExpirationTime = have.Local, have.ExpirationTime
-				_, _, err = acl.TokenUpdate(&want, options)
-			}
-			return err
-		})
-	}
-	if err != nil || have == nil {
-		return consultoken.Secret{}, err
-	}
-	if uuid.Validate(have.SecretID) != nil {
-		return consultoken.Secret{}, fmt.Errorf("Consul did not show the secret of token %q to this run's token: %w", policy.Name, errNotManagement)
-	}
-	return consultoken.NewSecret(have.SecretID), nil
+	return fields{"description": policy.Description, "rules": policy.Rules, "datacenters": lines(policy.Datacenters)}
 }
 
-func linksOnly(links []*api.ACLLink, policy api.ACLPolicy) bool {
-	return len(links) == 1 && strings.EqualFold(links[0].Name, policy.Name)
+func roleFields(role *api.ACLRole) fields {
+	if role == nil {
+		return nil
+	}
+	return fields{
+		"description": role.Description,
+		"policies":    lines(slices.Concat(linkNames(role.Policies), templateNames(role))),
+		"identities":  lines(identityNames(role)),
+	}
+}
+
+func tokenFields(token *api.ACLToken) fields {
+	if token == nil {
+		return nil
+	}
+	// A token has all that a role has.
+	described := roleFields(&api.ACLRole{
+		Description: token.Description, Policies: token.Policies, TemplatedPolicies: token.TemplatedPolicies,
+		ServiceIdentities: token.ServiceIdentities, NodeIdentities: token.NodeIdentities,
+	})
+	described["accessor ID"], described["roles"] = token.AccessorID, lines(linkNames(token.Roles))
+	return described
+}
+
+// linkNames are in lower case, as Consul ignores the case of these names.
+func linkNames(links []*api.ACLLink) []string {
+	return mapped(links, func(link *api.ACLLink) string { return strings.ToLower(link.Name) })
+}
+
+func templateNames(role *api.ACLRole) []string {
+	return mapped(role.TemplatedPolicies, func(policy *api.ACLTemplatedPolicy) string { return "templated policy " + policy.TemplateName })
+}
+
+func identityNames(role *api.ACLRole) []string {
+	return slices.Concat(
+		mapped(role.ServiceIdentities, func(identity *api.ACLServiceIdentity) string { return "service identity " + identity.ServiceName }),
+		mapped(role.NodeIdentities, func(identity *api.ACLNodeIdentity) string { return "node identity " + identity.NodeName }))
 }

@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/url"
@@ -15,35 +16,64 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 	nomadapi "github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/internal/workloadauth"
+)
+
+// The parts that [Options.Only] takes.
+const (
+	// PartAuthMethods is the auth methods with their keys, binding rules and task roles.
+	PartAuthMethods = "auth-methods"
+	// PartKeys is the keys of auth methods that exist.
+	PartKeys       = "keys"
+	PartReapPolicy = "reap-policy"
 )
 
 // Options says what [Run] sets up.
 type Options struct {
-	// Consul's token is used only to adopt a cluster that has no SecretFile.
+	// Consul's token is used only if there is no SecretFile yet.
 	Consul *consulapi.Config
-	// Nomad is used only to list namespaces: with a JWKSURL and no Namespaces.
-	// It is nil if the operator gave no address for Nomad's API.
+	// Nomad is nil if the operator gave no address for Nomad's API. It is only read.
 	Nomad  *nomadapi.Config
 	Logger hclog.Logger
+	// Narrowing is called with a sentence for each running workload that loses
+	// access, before the first write that takes it away.
+	Narrowing func(warning string)
 
 	SecretFile string
 	// Recipients are the age or SSH public keys to which SecretFile is encrypted.
 	Recipients   []string
 	IdentityFile string
 	OutDir       string
+	// Only limits the run to some parts. It then makes no token and writes nothing in OutDir.
+	Only []string
 	// Agents are the node names of the Consul agents that get a token.
 	Agents []string
+	// Rotate and Retire name tokens as their files do, or as "management".
+	Rotate, Retire []string
 
+	// ProxyListen, unless empty, is where each Nomad client's proxy listens.
+	ProxyListen                 string
+	ProxyCertFile, ProxyKeyFile string
+
+	// AuthMethod tells one Nomad from the others that share this Consul. Empty is the default method.
+	AuthMethod string
 	JWKSURL    string
 	JWKSCAFile string
-	Namespaces []string
+	// CopyKeys stores Nomad's keys in the auth method, in place of a JWKSURL.
+	CopyKeys bool
+	// ReplaceTrust allows new keys that leave out some which the auth method trusts now.
+	ReplaceTrust bool
+	Namespaces   []string
+	// KVPrefixes are added to those that each namespace's tasks may read, and DropKVPrefixes are removed.
+	KVPrefixes, DropKVPrefixes map[string][]string
 	// ConfineServices limits each namespace to service names that begin with its
 	// entry in ServicePrefixes, its earlier prefix, or else its own name and a dash.
 	ConfineServices bool
 	ServicePrefixes map[string]string
 	// LiftConfinement undoes an earlier run's ConfineServices, which otherwise lasts.
 	LiftConfinement bool
-	// ExecTokenTTL, unless 0, is the MaxTokenTTL of [workloadauth.ExecMethod].
+	// ExecTokenTTL, unless 0, is the MaxTokenTTL of [workloadauth.Nomad.ExecMethod].
 	ExecTokenTTL time.Duration
 
 	// Wait limits for how long a server that is not ready is tried again.
@@ -51,20 +81,56 @@ type Options struct {
 	DryRun bool
 }
 
-const maxNodeNameBytes = 200
+// Trusts reports whether the run has keys for an auth method.
+func (o Options) Trusts() bool { return o.JWKSURL != "" || o.CopyKeys }
+
+func (o Options) setsUpAll() bool { return len(o.Only) == 0 }
+
+func (o Options) setsUp(part string) bool { return o.setsUpAll() || slices.Contains(o.Only, part) }
+
+func (o Options) cluster() workloadauth.Nomad {
+	return cmp.Or(workloadauth.Nomad(o.AuthMethod), workloadauth.DefaultNomad)
+}
+
+const (
+	maxNodeNameBytes = 200
+	maxKVPrefixBytes = 512
+)
 
 var (
 	namespaceName = regexp.MustCompile(`^[a-zA-Z0-9-]{1,128}$`)
 	servicePrefix = regexp.MustCompile(`^([a-z0-9][a-z0-9_-]{0,128})?$`)
+	// A method's name is part of role names, in which Consul ignores case.
+	methodName = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,63}$`)
 )
 
 // Validate finds what is wrong with the options themselves, with no I/O.
 func (o Options) Validate() error {
 	_, badRecipient := parseRecipients(o.Recipients)
-	return errors.Join(badRecipient, o.checkPaths(), checkAgents(o.Agents), o.checkTrust())
+	return errors.Join(badRecipient, o.checkOnly(), o.checkPaths(), checkAgents(o.agents()), o.checkRotation(), o.checkProxy(), o.checkKeys(), o.checkAccess())
+}
+
+func (o Options) checkOnly() error {
+	forMethods := o.setsUp(PartAuthMethods) || o.setsUp(PartKeys)
+	switch unknown := without(o.Only, []string{PartAuthMethods, PartKeys, PartReapPolicy}); {
+	case o.setsUpAll():
+		return nil
+	case len(unknown) > 0:
+		return fmt.Errorf("--only takes %s, %s or %s, not %q", PartAuthMethods, PartKeys, PartReapPolicy, unknown[0])
+	case len(o.Agents)+len(o.Rotate)+len(o.Retire) > 0 || o.ProxyListen != "":
+		return errors.New("--only makes no token, so it cannot go with --agent, --rotate, --retire or --proxy-listen")
+	case forMethods && !o.Trusts():
+		return errors.New("--only auth-methods and --only keys need --jwks-url or --copy-keys")
+	case !forMethods && o.Trusts():
+		return errors.New("--only reap-policy sets up no auth method, so it cannot go with --jwks-url or --copy-keys")
+	}
+	return nil
 }
 
 func (o Options) checkPaths() error {
+	if !o.setsUpAll() {
+		return nil
+	}
 	if o.SecretFile == "" || o.OutDir == "" {
 		return errors.New("give both --secret-file and --out-dir")
 	}
@@ -82,11 +148,7 @@ func (o Options) checkPaths() error {
 	if strings.HasPrefix(outDir+string(filepath.Separator), secret+string(filepath.Separator)) {
 		return errors.New("--secret-file names a file, so --out-dir cannot be it or lie in it")
 	}
-	written := []string{nomadConfigFile}
-	for _, token := range wantedTokens(o.Agents) {
-		written = append(written, token.file)
-	}
-	for _, name := range written {
+	for _, name := range append(mapped(o.wantedTokens(), tokenSpec.file), nomadConfigFile, clientToken+".hcl", serverToken+".hcl", proxyEnvFile) {
 		if strings.EqualFold(secret, filepath.Join(outDir, name)) {
 			return fmt.Errorf("--secret-file cannot be %s, which is written in --out-dir", name)
 		}
@@ -94,9 +156,26 @@ func (o Options) checkPaths() error {
 	return nil
 }
 
+func (o Options) checkRotation() error {
+	known := append(mapped(o.wantedTokens(), func(token tokenSpec) string { return token.name }), managementToken)
+	// The name is not quoted, as a token's secret is an easy mistake.
+	if len(without(slices.Concat(o.Rotate, o.Retire), known)) > 0 {
+		return errors.New(`--rotate and --retire take "management", or the name of a token file without ".token": nomad-client, nomad-server or agent-NODE`)
+	}
+	if len(without(o.Rotate, o.Retire)) < len(o.Rotate) {
+		return errors.New("--rotate and --retire of one token need two runs: between them, give the new token to all that use the old one")
+	}
+	return nil
+}
+
+// isOneLine reports whether text is valid UTF-8 with no control character, and no space at either end.
+func isOneLine(text string) bool {
+	return text == strings.TrimSpace(text) && utf8.ValidString(text) && !strings.ContainsFunc(text, unicode.IsControl)
+}
+
 func checkAgents(nodes []string) error {
 	for _, node := range nodes {
-		if node == "" || node != strings.TrimSpace(node) || !utf8.ValidString(node) || strings.ContainsFunc(node, unicode.IsControl) {
+		if node == "" || !isOneLine(node) {
 			return fmt.Errorf("--agent %q is not a node name; give one as `consul members` shows it", node)
 		}
 		if len(url.QueryEscape(node)) > maxNodeNameBytes {
@@ -109,17 +188,42 @@ func checkAgents(nodes []string) error {
 	return nil
 }
 
-func (o Options) checkTrust() error {
-	if o.JWKSURL == "" {
-		if o.JWKSCAFile != "" || len(o.Namespaces) > 0 || o.ConfineServices || o.LiftConfinement || o.ExecTokenTTL != 0 {
-			return errors.New("--jwks-ca-file, --nomad-namespace, --confine-services, --service-prefix and --exec-token-ttl need --jwks-url")
-		}
-		return nil
-	}
-	// The URL is not quoted, as it may hold a password.
+func (o Options) checkKeys() error {
 	address, err := url.Parse(o.JWKSURL)
-	if err != nil || address.Host == "" || address.User != nil || address.Scheme != "http" && address.Scheme != "https" {
+	switch {
+	case !methodName.MatchString(string(o.cluster())):
+		return fmt.Errorf(`--auth-method %.80q must be up to 64 lower-case letters, digits, "-" and "_", and begin with a letter or digit`, o.AuthMethod)
+	case strings.HasSuffix(o.AuthMethod, workloadauth.ExecSuffix):
+		return fmt.Errorf("--auth-method cannot end in %q: that names the method which --exec-token-ttl adds to another", workloadauth.ExecSuffix)
+	case o.CopyKeys && o.JWKSURL != "":
+		return errors.New("give --jwks-url or --copy-keys, not both")
+	case o.CopyKeys && o.Nomad == nil:
+		return errors.New("--copy-keys reads the keys from Nomad, so set NOMAD_ADDR")
+	case o.JWKSCAFile != "" && o.JWKSURL == "":
+		return errors.New("--jwks-ca-file needs --jwks-url; --copy-keys takes Nomad's CA from NOMAD_CACERT")
+	case o.ReplaceTrust && !o.Trusts():
+		return errors.New("--replace-trust needs --jwks-url or --copy-keys")
+	case o.JWKSURL != "" && (err != nil || address.Host == "" || address.User != nil || address.Scheme != "http" && address.Scheme != "https"):
+		// The URL is not quoted, as it may hold a password.
 		return errors.New("--jwks-url must be like https://nomad.example.com:4646/.well-known/jwks.json, with no user or password")
+	}
+	return nil
+}
+
+func (o Options) checkAccess() error {
+	asked := len(o.Namespaces)+len(o.KVPrefixes)+len(o.DropKVPrefixes) > 0 || o.ConfineServices || o.LiftConfinement || o.ExecTokenTTL != 0
+	if asked && (!o.Trusts() || !o.setsUp(PartAuthMethods)) {
+		return errors.New("--nomad-namespace, --kv-prefix, --drop-kv-prefix, --confine-services, --service-prefix and --exec-token-ttl need --jwks-url or --copy-keys, and cannot go with --only keys")
+	}
+	for namespace, prefixes := range o.KVPrefixes {
+		for _, prefix := range prefixes {
+			if !isOneLine(prefix) || strings.HasPrefix(prefix, "/") || len(prefix) > maxKVPrefixBytes {
+				return fmt.Errorf(`the KV prefix %.80q must be up to %d bytes of text on one line, with no "/" at its start and no space at either end`, prefix, maxKVPrefixBytes)
+			}
+			if slices.Contains(o.DropKVPrefixes[namespace], prefix) {
+				return fmt.Errorf("the KV prefix %q of namespace %q is both added and dropped", prefix, namespace)
+			}
+		}
 	}
 	if o.ExecTokenTTL != 0 && o.ExecTokenTTL < time.Minute {
 		return fmt.Errorf("--exec-token-ttl %s is under Consul's least, 1m", o.ExecTokenTTL)
@@ -157,5 +261,3 @@ func differOnlyInCase(names []string) (a, b string, found bool) {
 	}
 	return "", "", false
 }
-
-func distinct(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }

@@ -7,7 +7,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"time"
 	"unicode"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -18,6 +20,9 @@ import (
 // SECRET_FILE.pending-<Consul's address, hashed>-<random>, so that no run
 // overwrites what another has offered.
 const offerInfix = ".pending-"
+
+// answerTime is the longest that a run waits for one answer from Consul.
+const answerTime = 20 * time.Second
 
 const maxSecretBytes = 1024
 
@@ -35,10 +40,13 @@ type savedSecret struct {
 	audience string
 }
 
-func openStore(options Options) (*secretStore, error) {
-	path, err := filepath.Abs(options.SecretFile)
-	if err != nil {
-		return nil, err
+// openStore gives a store with no path, which holds nothing, if there is no SecretFile.
+func openStore(options Options) (_ *secretStore, err error) {
+	path := options.SecretFile
+	if path != "" {
+		if path, err = filepath.Abs(path); err != nil {
+			return nil, err
+		}
 	}
 	keys, err := newKeyring(options.Recipients, options.IdentityFile)
 	return &secretStore{keys, path, options.Consul.Address}, err
@@ -86,18 +94,55 @@ func parseSecret(text string) (consultoken.Secret, error) {
 	return consultoken.NewSecret(text), nil
 }
 
-func (s *secretStore) write(path string, secret consultoken.Secret) (err error) {
-	text := secret.Reveal()
-	if len(s.recipients) > 0 {
-		if text, err = s.seal(text); err != nil {
-			return err
-		}
+func (s *secretStore) encode(secret consultoken.Secret) ([]byte, error) {
+	if len(s.recipients) == 0 {
+		return []byte(secret.Reveal()), nil
+	}
+	text, err := s.seal(secret.Reveal())
+	return []byte(text), err
+}
+
+func (s *secretStore) write(path string, secret consultoken.Secret) error {
+	content, err := s.encode(secret)
+	if err != nil {
+		return err
 	}
 	// Replacing a link would leave its target behind, in the clear.
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	return textfile.WriteSecret(path, []byte(text))
+	return textfile.WriteSecret(path, content)
+}
+
+// accept turns an offer's file into the secret file. If Consul chose a secret of
+// its own, that is first written over the offer. Both are UUIDs, so the offer has
+// held exactly the disk space that the answer needs.
+func (s *secretStore) accept(offerFile string, offer, answer consultoken.Secret) (err error) {
+	if answer.Reveal() != offer.Reveal() {
+		err = s.overwrite(offerFile, answer)
+	}
+	if err != nil || os.Rename(offerFile, s.path) != nil {
+		// Another run may have moved the file, or the file system may never write in place.
+		return s.write(s.path, answer)
+	}
+	textfile.SyncFolder(s.path)
+	return nil
+}
+
+func (s *secretStore) overwrite(path string, secret consultoken.Secret) error {
+	content, err := s.encode(secret)
+	if err != nil {
+		return err
+	}
+	// Truncating first would give the space away.
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	if _, err = file.Write(content); err == nil {
+		err = errors.Join(file.Truncate(int64(len(content))), file.Sync())
+	}
+	return errors.Join(err, file.Close())
 }
 
 func (s *secretStore) needsSealing(saved savedSecret) bool {
@@ -108,7 +153,7 @@ func (s *secretStore) offers() (paths []string) {
 	// A folder that cannot be listed is reported when it is first written.
 	entries, _ := os.ReadDir(s.folder())
 	for _, entry := range entries {
-		if path := filepath.Join(s.folder(), entry.Name()); strings.HasPrefix(path, s.path+offerInfix) {
+		if path := filepath.Join(s.folder(), entry.Name()); s.path != "" && strings.HasPrefix(path, s.path+offerInfix) {
 			paths = append(paths, path)
 		}
 	}
@@ -122,3 +167,11 @@ func (s *secretStore) offerPrefix() string {
 func (s *secretStore) newOfferPath() string { return s.offerPrefix() + rand.Text()[:8] }
 
 func (s *secretStore) offeredHere(path string) bool { return strings.HasPrefix(path, s.offerPrefix()) }
+
+// offerInFlight reports whether another run may be about to save Consul's answer.
+func (s *secretStore) offerInFlight() bool {
+	return slices.ContainsFunc(s.offers(), func(path string) bool {
+		info, err := os.Stat(path)
+		return err != nil || time.Since(info.ModTime()) < answerTime
+	})
+}

@@ -1,0 +1,140 @@
+package bootstrap
+
+import (
+	"context"
+	"crypto/rsa"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/go-jose/go-jose/v4"
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/workloadauth"
+)
+
+// chooseKeys gives each method the keys that the options name. Unless ReplaceTrust
+// is set, it refuses keys that would make a method stop trusting any that it trusts now.
+func (r *run) chooseKeys(ctx context.Context, methods []*method, jwksCA string) (err error) {
+	var copies []string
+	if r.CopyKeys {
+		if copies, err = r.copyKeys(ctx); err != nil {
+			return err
+		}
+	} else if !strings.Contains(r.JWKSURL, jwks.Path) {
+		// Consul takes any JSON object for a set of keys.
+		r.warn("Nomad serves its keys at %s, which --jwks-url does not name; unless it serves a copy of them, no workload can log in", jwks.Path)
+	}
+	for _, m := range methods {
+		have, want := m.have.config, &m.want.config
+		want.JWKSURL, want.JWKSCACert, want.JWTValidationPubKeys = r.JWKSURL, jwksCA, copies
+		want.OIDCDiscoveryURL, want.OIDCDiscoveryCACert = "", ""
+		if m.stored == nil || r.ReplaceTrust || r.JWKSURL != "" && r.JWKSURL == have.JWKSURL {
+			continue
+		}
+		if r.CopyKeys {
+			want.JWTValidationPubKeys = r.withAbsentRegions(m, copies)
+		}
+		if err := r.checkKeysKept(ctx, have, *want); err != nil {
+			return fmt.Errorf("auth method %q %w. It was not changed.\n"+
+				"To trust a second Nomad as well, give that one its own --auth-method NAME and --out-dir. To replace the keys all the same, add --replace-trust", m.name, err)
+		}
+	}
+	return nil
+}
+
+// copyKeys reads every region's keys, which include any that do not sign yet.
+// Each copy is PEM, after a [keyLabel].
+func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
+	regions, err := r.nomad.Regions(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, region := range regions {
+		// Unlike Client.Keys, this asks the leader: a stale list might lack the key that signs.
+		set, err := nomad.Get[jose.JSONWebKeySet](ctx, r.nomad.In(region), jwks.Path, api.QueryOptions{})
+		if err != nil {
+			return nil, r.nomad.In(region).Explain("reading Nomad's keys", "", err)
+		}
+		before := len(copies)
+		for _, key := range set.Keys {
+			// Nomad signs Consul's identities with RSA. Other keys are left from before Nomad 1.7.
+			if _, isRSA := key.Key.(*rsa.PublicKey); !isRSA {
+				continue
+			}
+			encoded, err := jwks.Keys{key}.PEM()
+			if err != nil {
+				return nil, err
+			}
+			copies = append(copies, fmt.Sprintf(keyLabel, region, key.KeyID)+encoded[0])
+		}
+		if len(copies) == before {
+			return nil, fmt.Errorf("Nomad's region %q shows no RSA key; if it has just started, try again, and else run `nomad operator root keyring rotate -now` there", region)
+		}
+	}
+	return distinct(copies), nil
+}
+
+// regionOf returns "" for a key that --copy-keys did not store.
+func regionOf(stored string) (region string) {
+	var id string
+	_, _ = fmt.Sscanf(stored, keyLabel, &region, &id)
+	return region
+}
+
+func describeKey(stored string) string {
+	name := strings.Join(jwks.FromPEM([]string{stored}).Names(), "")
+	if label, _, _ := strings.Cut(stored, "\n"); regionOf(stored) != "" {
+		return label + ", " + name
+	}
+	return name
+}
+
+// withAbsentRegions adds the method's keys of regions that this Nomad no longer
+// lists. A region that is cut off drops out of that list while its workloads run on.
+func (r *run) withAbsentRegions(m *method, copies []string) []string {
+	stored := m.have.config.JWTValidationPubKeys
+	if !jwks.FromPEM(stored).Overlap(jwks.FromPEM(copies)) {
+		return copies
+	}
+	listed := mapped(copies, regionOf)
+	absent := slices.DeleteFunc(slices.Clone(stored), func(key string) bool { return regionOf(key) == "" || slices.Contains(listed, regionOf(key)) })
+	for _, region := range distinct(mapped(absent, regionOf)) {
+		r.warn("Nomad does not list region %q, so auth method %q keeps the keys that it has for it; if the region is gone for good, drop them with --replace-trust", region, m.name)
+	}
+	return distinct(slices.Concat(copies, absent))
+}
+
+// checkKeysKept returns an error that reads on from the method's name.
+func (r *run) checkKeysKept(ctx context.Context, have, want workloadauth.JWTConfig) error {
+	old, source, err := jwks.TrustedBy(ctx, have)
+	if err != nil && r.nomad != nil && have.JWKSURL == strings.TrimSuffix(r.nomad.Address(), "/")+jwks.Path {
+		// That Nomad may have begun to ask for a client certificate.
+		old, err = r.nomad.Keys(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("might stop trusting keys that it trusts now: its %s cannot be read from here to compare them (%w)", source, err)
+	}
+	fresh, freshSource, err := jwks.TrustedBy(ctx, want)
+	if err != nil {
+		return fmt.Errorf("might stop trusting keys that it trusts now: the new %s cannot be read from here to compare them (%w)", freshSource, err)
+	}
+	// A region that still shows one of the keys copied from it is the same region
+	// of the same Nomad. It has itself retired the keys that it no longer shows.
+	byRegion := map[string]jwks.Keys{}
+	for _, stored := range have.JWTValidationPubKeys {
+		byRegion[regionOf(stored)] = append(byRegion[regionOf(stored)], jwks.FromPEM([]string{stored})...)
+	}
+	dropped := old.Without(fresh)
+	for region, keys := range byRegion {
+		if region != "" && keys.Overlap(fresh) {
+			dropped = dropped.Without(keys)
+		}
+	}
+	if len(dropped) > 0 {
+		return fmt.Errorf("would stop trusting these keys from its %s, and the workloads that they sign for could not log in: %s", source, strings.Join(dropped.Names(), ", "))
+	}
+	return nil
+}

@@ -1,0 +1,73 @@
+package bootstrap
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/consul/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/testutil"
+)
+
+func TestProxySettings(t *testing.T) {
+	t.Parallel()
+	s := adoptedSite(t, testutil.StartConsul(t, testutil.ConsulOptions{}))
+	s.ProxyListen, s.AuthMethod = "127.0.0.1:8510", "east"
+	s.mustRun(t)
+	path, secret := filepath.Join(s.OutDir, proxyEnvFile), s.out(t, "nomad-client.token")
+	must.Eq(t, "-rw------- "+proxyEnvHeader+`CONSULHOOK_LISTEN=127.0.0.1:8510
+CONSULHOOK_FLAGS="--service-auth-method=east --task-auth-method=east"
+CONSUL_HTTP_ADDR=http://`+s.proxy.Address+`
+CONSUL_HTTP_TOKEN=`+secret+"\n", s.files(t)["out/proxy.env"])
+	must.StrContains(t, s.out(t, "nomad-client.hcl"), "address = \"127.0.0.1:8510\"\n  timeout = \"2m\"\n}")
+	must.StrNotContains(t, s.out(t, "nomad-server.hcl"), "address")
+
+	// What the operator adds stays, however the file was saved, and is never shown.
+	edited := strings.Replace(s.out(t, proxyEnvFile), `=east"`, `=east --check-every 5s"`, 1) + "NOMAD_TOKEN=private\n"
+	must.NoError(t, os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll(edited, "\n", "\r\n")), 0o600))
+	s.mustRest(t)
+	hcl := strings.Replace(s.out(t, "nomad-client.hcl"), "}", "auth = \"me:private\"\n}", 1)
+	must.NoError(t, os.WriteFile(filepath.Join(s.OutDir, "nomad-client.hcl"), []byte(hcl), 0o600))
+	s.ProxyListen, s.Rotate = "[::1]:8511", []string{clientToken}
+	shown := fmt.Sprint(s.mustRun(t).Changes)
+	must.StrContains(t, shown, "[::1]:8511")
+	for _, hidden := range []string{"private", secret, s.out(t, "nomad-client.token")} {
+		must.StrNotContains(t, shown, hidden)
+	}
+	must.StrContains(t, s.out(t, proxyEnvFile), `=east --check-every 5s"`)
+	must.StrHasSuffix(t, "\nNOMAD_TOKEN=private\n", s.out(t, proxyEnvFile))
+
+	must.NoError(t, os.Remove(path))
+	s.ProxyListen, s.Rotate = "", nil
+	s.mustRun(t)
+	must.StrNotContains(t, s.out(t, "nomad-client.hcl"), "address")
+}
+
+func TestAProxyUsesItsOwnNodesAgent(t *testing.T) {
+	t.Parallel()
+	for given, want := range map[string]string{
+		"localhost:8500": "http://localhost:8500", "https://[::1]:8501": "https://[::1]:8501", "unix:///run/consul.sock": "unix:///run/consul.sock",
+		"https://consul.example.com": "https://127.0.0.1:8501", "http://10.0.0.5:8600/prefix": "http://127.0.0.1:8600",
+	} {
+		got, _ := Options{Consul: &api.Config{Address: given}}.localAgentAddress()
+		must.Eq(t, want, got)
+	}
+}
+
+// Within double quotes, a shell reads these values as systemd does.
+func TestEnvFileValuesStayText(t *testing.T) {
+	t.Parallel()
+	for _, value := range []string{"plain", "a b", `a"b\c`, "$HOME `x` 'y' #z"} {
+		var env envFile
+		env.set("NAME", value)
+		must.Eq(t, value, env.get("NAME"))
+		read, err := exec.Command("sh", "-c", `. "$0" && printf %s "$NAME"`, tempFile(t, lines(env))).Output()
+		must.NoError(t, err)
+		must.Eq(t, value, string(read))
+	}
+}
