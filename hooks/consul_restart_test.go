@@ -1,42 +1,21 @@
 package hooks_test
 
 import (
-	"fmt"
 	"sync"
 	"testing"
 
-	consulapi "github.com/hashicorp/consul/api"
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/testutil"
 )
 
 var notFound = testutil.Answer(403, "ACL not found")
 
-// lengthenLog gives the server so much to replay that a restart takes a while.
-func (r *rig) lengthenLog() {
-	r.t.Helper()
-	var writes errgroup.Group
-	writes.SetLimit(16)
-	for i := range 4000 {
-		writes.Go(func() error {
-			var ops consulapi.TxnOps
-			for j := range 64 {
-				ops = append(ops, &consulapi.TxnOp{KV: &consulapi.KVTxnOp{Verb: consulapi.KVSet, Key: fmt.Sprint("filler/", i, "/", j)}})
-			}
-			_, _, _, err := r.server.Client.Txn().Txn(ops, nil)
-			return err
-		})
-	}
-	must.NoError(r.t, writes.Wait())
-}
-
 func TestAConsulServerThatRestartsWhileAllocationsEndLeavesNoTokenOrInstance(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{clientAgent: true})
-	r.lengthenLog()
+	r.server.LengthenLog(t)
 	// These tokens come last in the log, and the agent has yet to resolve the node's.
 	r.config.Clusters["default"].Config.Token = r.consul.NodeToken(t)
 	r.host.Attributes["unique.consul.name"] = r.consul.NodeName

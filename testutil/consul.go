@@ -2,6 +2,7 @@ package testutil
 
 import (
 	"crypto/rand"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/devconsul"
@@ -127,6 +129,24 @@ func (c *Consul) ClientWith(t testing.TB, token string) *api.Client {
 
 // Kill ends the agent as a crash would.
 func (c *Consul) Kill() { c.agent.Kill() }
+
+// LengthenLog gives the server so much to replay that a restart takes a while.
+func (c *Consul) LengthenLog(t testing.TB) {
+	t.Helper()
+	var writes errgroup.Group
+	writes.SetLimit(16)
+	for i := range 4000 {
+		writes.Go(func() error {
+			var ops api.TxnOps
+			for j := range 64 {
+				ops = append(ops, &api.TxnOp{KV: &api.KVTxnOp{Verb: api.KVSet, Key: fmt.Sprint("filler/", i, "/", j)}})
+			}
+			_, _, _, err := c.Client.Txn().Txn(ops, nil)
+			return err
+		})
+	}
+	must.NoError(t, writes.Wait())
+}
 
 // Wipe kills the agent and removes its data.
 func (c *Consul) Wipe(t testing.TB) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"net/http"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -31,6 +32,13 @@ func TestExecUnderFaults(t *testing.T) {
 			task.start(t, "true").mustEnd(t, 0)
 			must.Eq(t, 2, notFound.Hits())
 		},
+		"a restarting server does not find the auth method at login": func(t *testing.T, task *execTask) {
+			once := execLogins
+			once.Times = 1
+			task.proxy.Inject(once, testutil.Answer(http.StatusForbidden, "ACL not found"))
+			task.start(t, "true").mustEnd(t, 0)
+			must.Len(t, 2, task.proxy.Requests(execLogins))
+		},
 		"the command's Consul namespace is not the auth method's": func(t *testing.T, task *execTask) {
 			// Consul Enterprise looks for the auth method in the namespace that a login names.
 			task.proxy.Inject(testutil.Match{Path: execLogins.Path, Contains: "ns=team"}, testutil.Answer(http.StatusForbidden, "ACL not found"))
@@ -53,4 +61,29 @@ func TestExecUnderFaults(t *testing.T) {
 			must.Eq(t, "platform", task.proxy.Requests(execLogins)[0].Query.Get("ns"))
 		},
 	})
+}
+
+func TestExecEndsWhileAConsulServerRestarts(t *testing.T) {
+	t.Parallel()
+	server := execConsul(t)
+	agent := testutil.StartConsul(t, testutil.ConsulOptions{Join: server, NodeName: "client"})
+	server.LengthenLog(t)
+	runs := make([]execRun, 8)
+	for i := range runs {
+		runs[i] = newExecTask(t, agent).start(t, "sh", "-c", "echo ready; read code; exit $code")
+		runs[i].awaitOutput(t, "ready")
+	}
+
+	server.Kill()
+	for _, run := range runs {
+		run.tellToExit(t, 7)
+	}
+	server.Resume(t)
+	for _, run := range runs {
+		run.mustExit(t, 7)
+		// On a busy machine the restart can outlast exec's wait, and exec must then say so.
+		if !strings.Contains(run.stderr.String(), "could not revoke the Consul token") {
+			must.SliceEmpty(t, server.TokensOf(t, run.task.alloc.ID), must.Sprint(run.output()))
+		}
+	}
 }
