@@ -20,7 +20,8 @@ test: tools build
 # One at a time, on a quiet machine. Each fails if it misses its target.
 bench: tools
 	go test -run '^$$' -bench . -benchtime 1x -v -timeout 30m ./hooks
-	go test -run '^$$' -bench Reap -benchtime 1x -timeout 30m ./cmd/consulhook
+	go test -p 1 -run '^$$' -bench Reap -benchtime 1x -timeout 30m ./internal/reap ./cmd/consulhook
+	go test -run '^$$' -bench Planning -benchtime 1x -timeout 30m ./cmd/consulhook
 	go test -run '^$$' -bench ExecMemory -benchtime 200x ./cmd/consulhook
 
 lint:

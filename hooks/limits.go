@@ -3,6 +3,7 @@ package hooks
 import (
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/hashicorp/nomad/api"
 
@@ -52,7 +53,8 @@ func (j *JobPlanner) Err() error {
 // countText counts text that the plan holds, at the length that it prints with.
 func (j *JobPlanner) countText(texts ...string) {
 	for _, text := range texts {
-		if j.textBytes += len(text); j.Err() == nil {
+		needsEscapes := func(c rune) bool { return c < ' ' || c > '~' || c == '"' || c == '\\' }
+		if j.textBytes += len(text); j.Err() == nil && strings.ContainsFunc(text, needsEscapes) {
 			j.textBytes += len(strconv.Quote(text)) - len(`""`) - len(text)
 		}
 	}

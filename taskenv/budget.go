@@ -38,6 +38,15 @@ func (b *Budget) Spend(steps, bytes int) error {
 	return nil
 }
 
+// stepsToDefine counts more for a level that is too large for the processor's cache.
+func stepsToDefine(definitions []definition) int {
+	const small, factor = 10_000, 3
+	if len(definitions) > small {
+		return factor * len(definitions)
+	}
+	return len(definitions)
+}
+
 // admit checks the size of an environment before any of it is built.
 func (b *Budget) admit(s size) error {
 	if s.variables <= maxVariables && s.bytes <= MaxBytes {

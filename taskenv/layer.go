@@ -43,15 +43,17 @@ func newLayer(size int) layer {
 // literalLayer holds values as they are written.
 func (b *Budget) literalLayer(definitions []definition) layer {
 	l := newLayer(len(definitions))
-	for _, d := range definitions {
-		v := &variable{name: exportedName(d.name), value: d.text}
+	variables := make([]variable, len(definitions))
+	for i, d := range definitions {
+		v := &variables[i]
+		v.name, v.value = exportedName(d.name), d.text
 		if replaced := l.defined[d.name]; replaced != nil {
 			l.bytes -= len(replaced.name) + len(replaced.value)
 		}
 		l.defined[d.name], l.exported[v.name] = v, v
 		l.bytes += len(v.name) + len(v.value)
 	}
-	_ = b.Spend(len(definitions), l.bytes) // Every environment ends in withLayer, which checks.
+	_ = b.Spend(stepsToDefine(definitions), l.bytes) // Every environment ends in withLayer, which checks.
 	return l
 }
 
@@ -84,7 +86,7 @@ type resolver struct {
 }
 
 func (r *resolver) resolveAll(definitions []definition) {
-	r.err = r.below.budget().Spend(len(definitions), 0)
+	r.err = r.below.budget().Spend(stepsToDefine(definitions), 0)
 	r.layer, r.pending = newLayer(len(definitions)), make(map[string]string, len(definitions))
 	for _, d := range definitions {
 		r.pending[d.name] = d.text
@@ -143,6 +145,9 @@ func exportedName(name string) string {
 
 // shellSafe works on bytes, as Nomad does: a two-byte letter gives two underscores.
 func shellSafe(name string) string {
+	if !strings.ContainsFunc(name, func(c rune) bool { return !isShellSafe(c) }) {
+		return name
+	}
 	safe := []byte(name)
 	for i, c := range safe {
 		if !isShellSafe(rune(c)) {

@@ -65,8 +65,8 @@ func costlyJobs() []costlyJob {
 		{"1,000 groups under 200 meta keys", "", func() string {
 			return jobJSON(`"Meta":{`+numbered(200, `"key#":"value"`)+`},`, numbered(1000, `{"Name":"g#","Tasks":[{"Name":"t","Services":[{"Name":"s#"}]}]}`))
 		}},
-		{"a chain of 140,000 variables", "", func() string {
-			return groupJSON(`"Tasks":[{"Name":"t",` + chain(140_000) + `"Services":[{"Name":"${V0}"}]}]`)
+		{"a chain of 70,000 variables", "", func() string {
+			return groupJSON(`"Tasks":[{"Name":"t",` + chain(70_000) + `"Services":[{"Name":"${V0}"}]}]`)
 		}},
 		{"20,000 ports", "", func() string {
 			return groupJSON(`"Services":[{"Name":"s"}],"Networks":[{"DynamicPorts":[` + numbered(20_000, `{"Label":"p#"}`) + `]}]`)
@@ -81,8 +81,8 @@ func costlyJobs() []costlyJob {
 			return groupJSON(`"Meta":{},"Tasks":[{"Name":"t","Config":{` + numbered(590_000, `"#":1`) + `}}],"Services":[{"Name":"s","Checks":[` + numbered(149_000, `null`) + `]}]`)
 		}},
 		{"all at once", "", func() string {
-			return jobJSON(`"Meta":{`+numbered(8, `"k#":""`)+`},`, numbered(20_000, plainGroup)+
-				`,{"Name":"last","Tasks":[{"Name":"t","Config":{`+numbered(480_000, `"#":1`)+`},"Templates":[`+numbered(4, `{"EmbeddedTmpl":"`+strings.Repeat("{{1}}", 100_000)+`"}`)+`]}]}`)
+			return jobJSON(`"Meta":{`+numbered(2, `"k#":""`)+`},`, numbered(20_000, plainGroup)+
+				`,{"Name":"last","Tasks":[{"Name":"t","Config":{`+numbered(480_000, `"#":1`)+`},"Templates":[`+numbered(1, `{"EmbeddedTmpl":"`+strings.Repeat("{{1}}", 100_000)+`"}`)+`]}]}`)
 		}},
 		{"one huge template", "", func() string { return templates(1, strings.Repeat("{{1}}", 3_000_000)) }},
 		{"many large templates", "", func() string { return templates(16, strings.Repeat("{{1}}", 100_000)) }},
@@ -103,14 +103,17 @@ func costlyJobs() []costlyJob {
 		{"Connect names of 2 MiB", "add up to more than the limit", func() string {
 			return groupJSON(bigMeta + `"Services":[` + numbered(4000, `{"Name":"#${NOMAD_META_M}","Connect":{"SidecarService":{}}}`) + `]`)
 		}},
-		{"60,000 sidecars", "identities than the limit", func() string {
-			return groupJSON(`"Services":[` + numbered(60_000, `{"Name":"s#","Connect":{"SidecarService":{}}}`) + `]`)
+		{"35,000 sidecars", "identities than the limit", func() string {
+			return groupJSON(`"Services":[` + numbered(35_000, `{"Name":"s#","Connect":{"SidecarService":{}}}`) + `]`)
 		}},
 		{"JOB 50,000 times", "add up to more than the limit", func() string {
 			return jobJSON(`"Name":"`+x(50_000)+`",`, `{"Name":"g","Services":[{"Name":"`+strings.Repeat("${JOB}", 50_000)+`"}]}`)
 		}},
 		{"3 million references", tooManySteps, func() string {
 			return groupJSON(`"Meta":{"a":"` + strings.Repeat("${a}", 3_000_000) + `"},"Services":[{"Name":"s"}]`)
+		}},
+		{"a chain of 140,000 variables", tooManySteps, func() string {
+			return groupJSON(`"Tasks":[{"Name":"t",` + chain(140_000) + `"Services":[{"Name":"${V0}"}]}]`)
 		}},
 		{"4,000 services over a chain", tooManySteps, func() string {
 			return groupJSON(`"Tasks":[{"Name":"t",` + chain(50_000) + `"Services":[` + numbered(4000, `{"Name":"s#-${V0}"}`) + `]}]`)

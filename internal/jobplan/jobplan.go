@@ -20,6 +20,8 @@ import (
 type Result struct {
 	Node   *api.Node
 	Groups []Group
+	// Budget is what planning has left for more work on the job.
+	Budget taskenv.Budget
 
 	// written holds the identities of a job file's own. It is nil for an allocation.
 	written map[*api.WorkloadIdentity]bool
@@ -74,14 +76,15 @@ func (r Result) prefix(group string) string {
 
 // ForAllocation plans a real allocation on its node.
 func ForAllocation(alloc *api.Allocation, node *api.Node) (Result, error) {
-	wanted, err := hooks.Wanted(alloc, node)
+	var budget taskenv.Budget
+	wanted, err := hooks.NewJobPlanner(&budget).Wanted(alloc, node)
 	if err != nil {
 		return Result{}, err
 	}
 	if alloc.NodeID != "" && alloc.NodeID != node.ID {
 		wanted.Warnings = append(wanted.Warnings, fmt.Sprintf("the allocation is placed on node %s, not on %s", alloc.NodeID, node.ID))
 	}
-	result := Result{Node: node, Groups: []Group{{Alloc: alloc, Logins: wanted.Logins, Warnings: wanted.Warnings}}}
+	result := Result{Node: node, Budget: budget, Groups: []Group{{Alloc: alloc, Logins: wanted.Logins, Warnings: wanted.Warnings}}}
 	result.limitTemplates()
 	return result, nil
 }
@@ -94,14 +97,14 @@ const maxRefusals = 20
 // node if it is nil.
 func ForJob(job *api.Job, node *api.Node) (Result, error) {
 	result := Result{sampler: newSampler(job, node), written: writtenIdentities(job)}
-	var budget taskenv.Budget
-	if err := submit.RegisterWithin(job, &budget); err != nil {
+	budget := &result.Budget
+	if err := submit.RegisterWithin(job, budget); err != nil {
 		return Result{}, err
 	}
-	if err := result.sampler.findNodeVariables(&budget); err != nil {
+	if err := result.sampler.findNodeVariables(budget); err != nil {
 		return Result{}, err
 	}
-	shown, other := result.sampler.placement(0, &budget), result.sampler.placement(1, &budget)
+	shown, other := result.sampler.placement(0, budget), result.sampler.placement(1, budget)
 	result.Node = shown.node
 	var refusals []error
 	for _, group := range job.TaskGroups {

@@ -58,7 +58,7 @@ func TestTemplatesPastTheirLimitsGetAWarning(t *testing.T) {
 	must.SliceEmpty(t, warningsOf(jobOfGroups(1, "web", strings.Repeat("plain text", 1<<20))))
 
 	warnings := warningsOf(jobOfGroups(8, "web", padded(500)))
-	must.Len(t, 5, warnings)
-	must.StrContains(t, warnings[3], jobplan.TemplateNoToken)
-	must.StrContains(t, warnings[4], `group "g4": templates are not checked from this group on`)
+	must.Len(t, 4, warnings)
+	must.StrContains(t, warnings[2], jobplan.TemplateNoToken)
+	must.StrContains(t, warnings[3], `group "g3": templates are not checked from this group on`)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/jobtemplate"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/taskenv"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -56,24 +57,31 @@ func (g Group) Templates() []Templates {
 	return TemplatesOf(g.Spec())
 }
 
-const maxTemplatesMiB = 2
-
-// limitTemplates marks the groups whose templates would take too long to check.
-func (r Result) limitTemplates() {
-	var size int64
+// limitTemplates marks the groups whose templates the budget cannot pay for.
+func (r *Result) limitTemplates() {
+	skip := false
 	for i := range r.Groups {
-		g := &r.Groups[i]
-		for _, task := range present(g.Spec().Tasks) {
-			for _, template := range present(task.Templates) {
-				size += jobtemplate.Size(template)
+		g, left := &r.Groups[i], r.Budget
+		if !skip && spendOnTemplates(&left, g.Spec()) == nil {
+			r.Budget = left
+			continue
+		}
+		if !skip {
+			g.Warnings = append(g.Warnings, fmt.Sprintf("%stemplates are not checked from this group on, because %v", r.prefix(g.Alloc.TaskGroup), taskenv.ErrTooMuchWork))
+		}
+		skip, g.skipsTemplates = true, true
+	}
+}
+
+func spendOnTemplates(budget *taskenv.Budget, group *api.TaskGroup) error {
+	for _, task := range present(group.Tasks) {
+		for _, template := range present(task.Templates) {
+			if err := budget.Spend(jobtemplate.Steps(template), 0); err != nil {
+				return err
 			}
 		}
-		g.skipsTemplates = size > maxTemplatesMiB<<20
-		if g.skipsTemplates && (i == 0 || !r.Groups[i-1].skipsTemplates) {
-			g.Warnings = append(g.Warnings, fmt.Sprintf("%stemplates are not checked from this group on: the job's templates are over the limit of %d MiB",
-				r.prefix(g.Alloc.TaskGroup), maxTemplatesMiB))
-		}
 	}
+	return nil
 }
 
 // TaskLogin returns the index of a task's own login, or -1 if it has none.

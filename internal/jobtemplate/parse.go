@@ -17,16 +17,24 @@ var ErrNotInJob = errors.New("its text is in a file that only the task's node ha
 
 const maxKiB = 512
 
-// Size measures what a template costs to check, in bytes of ordinary template text.
-func Size(template *api.Template) int64 {
-	const least = 512
+// size measures a template in bytes of ordinary text. One with no actions costs nothing.
+func size(template *api.Template) int64 {
 	text := valueOf(template.EmbeddedTmpl)
 	if !strings.Contains(text, cmp.Or(valueOf(template.LeftDelim), "{{")) {
-		return least
+		return 0
 	}
 	// The parser searches all the variables so far for each use of one.
 	searches := int64(strings.Count(text, "=")) * int64(strings.Count(text, "$"))
-	return max(least, int64(len(text))+searches/64)
+	return int64(len(text)) + searches/64
+}
+
+// Steps returns the most work that [Reads] can take, as taskenv.Budget counts it.
+func Steps(template *api.Template) int {
+	const least = 200
+	if n := size(template); n <= maxKiB<<10 {
+		return max(least, int(n))
+	}
+	return least
 }
 
 // Reads returns the calls of a template that read Consul, in order and without repeats.
@@ -35,7 +43,7 @@ func Reads(template *api.Template) ([]Read, error) {
 	if text == "" && valueOf(template.SourcePath) != "" {
 		return nil, ErrNotInJob
 	}
-	if Size(template) > maxKiB<<10 {
+	if size(template) > maxKiB<<10 {
 		return nil, fmt.Errorf("it is over the limit of %d KiB for one template", maxKiB)
 	}
 	const root = "data"

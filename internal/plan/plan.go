@@ -54,7 +54,7 @@ func environments(r jobplan.Result) (map[string]map[string]string, error) {
 		variables   map[string]string
 	}
 	var tasks []task
-	var budget taskenv.Budget
+	budget := r.Budget
 	count, size := map[string]int{}, 0
 	for _, g := range r.Groups {
 		env, err := budget.New(g.Alloc, r.Node)
@@ -70,6 +70,9 @@ func environments(r jobplan.Result) (map[string]map[string]string, error) {
 				return nil, fmt.Errorf("task %.300q: %w", t.Name, err)
 			}
 			variables := own.Variables()
+			if err := budget.Spend(len(variables), 0); err != nil {
+				return nil, err
+			}
 			for name, value := range variables {
 				size += len(strconv.Quote(name)) + len(strconv.Quote(value))
 			}
