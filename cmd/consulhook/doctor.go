@@ -1,52 +1,62 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/doctor"
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/jobfile"
 )
+
+// liveLimit is the default time limit of a run that looks at allocations.
+const liveLimit = 5 * time.Minute
 
 type doctorFlags struct {
 	jobFlags
 	doctor.Options
-	uses   []string
-	asJSON bool
+	uses []string
 }
 
 func newDoctorCommand() *cobra.Command {
 	var f doctorFlags
 	cmd := &cobra.Command{
-		Use:   "doctor [JOBFILE]",
+		Use:   "doctor [JOBS | --alloc ID | --job ID | --all]",
 		Short: "Say which system refuses a token or a login, why, and what to do",
 		Long: `Check the connection to Consul and to Nomad, the token for each, and the trust
-between them. Given a job file, also say what each of its logins would get from
-the cluster's binding rules.
+between them.
+
+Given job files, also say what each login would get from the cluster's binding
+rules, and whether that allows what the templates read. Given --alloc, --job or
+--all, compare running allocations with their tokens and services in Consul.
 
 It only reads, logs nobody in, and works on stock Nomad. Run it with the
-environment of the program that fails. It exits 1 if any finding is an error.`,
+environment of the program that fails. It exits 1 if any finding is an error.
+
+` + jobsHelp,
 		Example: `  consulhook doctor
   consulhook doctor examples/mesh.nomad.hcl -var stage=prod
+  consulhook doctor --alloc 5d2f0c1a
+  consulhook doctor --all --strict
   consulhook doctor --for reaper --json
   nomad alloc exec 5d2f0c1a consulhook doctor`,
-		Args: cobra.MaximumNArgs(1),
-		RunE: action(f.run),
 	}
-	f.addTo(cmd)
+	f.addTo(cmd, f.run)
 	flags := cmd.Flags()
+	flags.StringVar(&f.Live.Alloc, "alloc", "", "compare the allocation with this `ID` with Consul; the start of the ID will do")
+	flags.StringVar(&f.Live.Job, "job", "", "compare the allocations of the job with this `ID` with Consul")
+	flags.BoolVar(&f.Live.All, "all", false, "compare all allocations of the region with Consul")
 	flags.StringSliceVar(&f.uses, "for", nil, "check that the tokens will do for this `use`: nomad-client or reaper (repeatable)")
 	flags.StringVar(&f.ServiceAuthMethod, "service-auth-method", "", "the auth `method` for services (default: the Nomad agent's, else nomad-workloads)")
 	flags.StringVar(&f.TaskAuthMethod, "task-auth-method", "", "the auth `method` for tasks (default: the Nomad agent's, else nomad-workloads)")
 	flags.StringVar(&f.ConsulLookupFile, "consul-lookup-token-file", "", "use the acl:read token in this `file` only to see if an unknown Consul token is an accessor ID")
 	flags.StringVar(&f.NomadLookupFile, "nomad-lookup-token-file", "", "use the management token in this `file` only to see if an unknown Nomad token is an accessor ID")
-	flags.DurationVar(&f.Timeout, "timeout", doctor.DefaultTimeout, "end within this `duration`, whatever hangs")
-	flags.BoolVar(&f.asJSON, "json", false, "print one JSON document")
+	flags.DurationVar(&f.Timeout, "timeout", doctor.DefaultTimeout, "end within this `duration`, whatever hangs; if it is not given, each job file gets that long, and allocations get "+liveLimit.String())
 	_ = cmd.RegisterFlagCompletionFunc("for", cobra.FixedCompletions([]string{string(doctor.UseNomadClient), string(doctor.UseReaper)}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
 }
@@ -56,12 +66,30 @@ type doctorDocument struct {
 }
 
 func (f *doctorFlags) run(cmd *cobra.Command, args []string) error {
-	if err := f.complete(args); err != nil {
+	if err := f.complete(cmd, args); err != nil {
 		return err
 	}
-	ctx, stop := interruptible(cmd)
+	ctx, stopSignals := interruptible(cmd)
+	defer stopSignals()
+	inputs, several, stop := f.start(ctx, cmd, args)
 	defer stop()
+	for _, in := range inputs {
+		file := doctor.JobFile{Plan: in.wait}
+		if several {
+			file.Name = in.path
+		}
+		f.Files = append(f.Files, file)
+	}
+	if f.Limit = f.Timeout; !cmd.Flag("timeout").Changed {
+		f.Limit *= time.Duration(max(len(inputs), 1))
+		if f.Live != (doctor.Selection{}) {
+			f.Limit = liveLimit
+		}
+	}
+	progress := newProgressLine(cmd, "Reading allocations")
+	f.Progress = progress.show
 	findings := doctor.Run(ctx, f.Options)
+	progress.clear()
 	if ctx.Err() != nil {
 		return errors.New("interrupted before the checks were done")
 	}
@@ -70,50 +98,66 @@ func (f *doctorFlags) run(cmd *cobra.Command, args []string) error {
 	} else if err := jsonEncoder(cmd).Encode(doctorDocument{findings}); err != nil {
 		return err
 	}
-	if slices.ContainsFunc(findings, func(finding doctor.Finding) bool { return finding.Level == doctor.Error }) {
+	if slices.ContainsFunc(findings, func(finding doctor.Finding) bool {
+		return finding.Level == doctor.Error || f.strict && finding.Level == doctor.Warning
+	}) {
 		return exitStatus(exitFailed)
 	}
 	return nil
 }
 
 // complete checks the usage, and fills in the options that no flag sets directly.
-func (f *doctorFlags) complete(args []string) error {
+func (f *doctorFlags) complete(cmd *cobra.Command, args []string) error {
 	for _, name := range f.uses {
 		if !slices.Contains(doctor.Uses(), doctor.Use(name)) {
 			return usageError(fmt.Sprintf("--for takes nomad-client or reaper, not %q", name))
 		}
 		f.Uses = append(f.Uses, doctor.Use(name))
 	}
+	subjects := min(len(args), 1)
+	for _, name := range []string{"alloc", "job", "all"} {
+		if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" {
+			return usageError("--" + name + " needs an ID")
+		} else if flag.Changed && (name != "all" || f.Live.All) {
+			subjects++
+		}
+	}
 	switch {
 	case f.Timeout <= 0:
 		return usageError("--timeout must be above zero")
-	case len(args) == 1:
-		f.PlanJob = func(ctx context.Context) (jobplan.Result, error) { return f.plan(ctx, args[0]) }
-	case len(f.variables.Values)+len(f.variables.Files) > 0 || f.nodeFile != "":
+	case subjects > 1:
+		return usageError("give only one of job files, --alloc, --job and --all")
+	case len(args) == 0 && (len(f.variables.Values)+len(f.variables.Files) > 0 || f.nodeFile != ""):
 		return usageError("-var, -var-file and --node-file need a job file")
 	}
-	return f.checkVariables()
+	return nil
 }
 
 func printFindings(w io.Writer, findings []doctor.Finding) {
-	var system doctor.System
+	heading, unchecked := "", 0
 	var faulty []doctor.System
 	levels := map[doctor.Level]int{}
 	for _, finding := range findings {
-		if finding.System != system {
-			if system != "" {
+		if next := strings.TrimSpace(string(finding.System) + " " + printable(jobfile.Name(finding.File))); next != heading {
+			if heading != "" {
 				fmt.Fprintln(w)
 			}
-			system = finding.System
-			fmt.Fprintf(w, "%s\n", system)
+			heading = next
+			fmt.Fprintln(w, heading)
+		}
+		if finding.Code == doctor.NotChecked {
+			unchecked++
 		}
 		fmt.Fprintf(w, "  %-7s  %s: %s\n", finding.Level, finding.Code, printable(finding.Message))
 		if finding.Fix != doctor.NoFix {
 			fmt.Fprintf(w, "  %-7s  fix: %s\n", "", printable(finding.Fix))
 		}
-		if levels[finding.Level]++; finding.Level == doctor.Error && !slices.Contains(faulty, system) {
-			faulty = append(faulty, system)
+		if levels[finding.Level]++; finding.Level == doctor.Error && !slices.Contains(faulty, finding.System) {
+			faulty = append(faulty, finding.System)
 		}
+	}
+	if unchecked > 0 {
+		fmt.Fprintf(w, "\nChecks not made: %d.", unchecked)
 	}
 	fmt.Fprintf(w, "\nErrors: %d", levels[doctor.Error])
 	for i, system := range faulty {

@@ -49,10 +49,19 @@ func doctorConnectionCases() (cases []doctorCase) {
 			cause: func(r *doctorRun) { r.set("CONSUL_HTTP_ADDR=http://" + r.consul.Address + "/") }},
 		{name: "a namespace on Community Edition", system: doctor.Consul, level: doctor.Error, code: doctor.EnterpriseOnly,
 			cause: func(r *doctorRun) { r.set("CONSUL_NAMESPACE=default") }},
-		{name: "as newer Consul says it", system: doctor.Consul, level: doctor.Error, code: doctor.NotBootstrapped, cause: func(r *doctorRun) {
-			r.proxy(doctor.Consul).Inject(testutil.Match{Path: "/v1/acl/"},
-				testutil.Answer(403, "ACL system must be bootstrapped before making any requests that require authorization: ACL not found"))
-		}},
+		{name: "as newer Consul says it", system: doctor.Consul, level: doctor.Error, code: doctor.NotBootstrapped,
+			cause: func(r *doctorRun) {
+				proxy := testutil.StartProxy(r.t, testutil.StartConsul(r.t, testutil.ConsulOptions{NotBootstrapped: true}).Address)
+				proxy.Inject(testutil.Match{}, testutil.NewerBeforeBootstrap())
+				proxy.Inject(testutil.Match{}, testutil.NewerConsul())
+				r.set("CONSUL_HTTP_ADDR=" + proxy.Address)
+			},
+			then: func(r *doctorRun, _ doctor.Finding, _ doctorFindings) {
+				r.set("CONSUL_HTTP_TOKEN=")
+				withoutToken := r.findings().at(doctor.Error)
+				must.Len(r.t, 1, withoutToken)
+				withoutToken.find(r.t, doctor.NotBootstrapped)
+			}},
 		{system: doctor.Consul, level: doctor.Warning, code: doctor.ACLsDisabled, cause: func(r *doctorRun) {
 			r.set("CONSUL_HTTP_ADDR=" + testutil.StartConsul(r.t, testutil.ConsulOptions{NoACLs: true}).Address)
 		}},

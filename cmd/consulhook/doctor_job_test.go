@@ -21,18 +21,25 @@ import (
 )
 
 // doctorJob is a job of one task, with more HCL in its group and task.
-type doctorJob struct{ id, namespace, group, task, script string }
+type doctorJob struct {
+	id, namespace, group, taskName, task, script string
+	// service is false for a batch job.
+	service bool
+}
 
 func (j doctorJob) hcl() string {
 	return fmt.Sprintf(`job %q {
   namespace = %q
-  type      = "batch"
+  type      = %q
   meta { tier = "blue" }
   group "g" {
-    reschedule { attempts = 0 }
+    reschedule {
+      attempts  = 0
+      unlimited = false
+    }
     restart { attempts = 0 }
     %s
-    task "t" {
+    task %q {
       driver = "raw_exec"
       config {
         command = "/bin/sh"
@@ -42,7 +49,8 @@ func (j doctorJob) hcl() string {
       %s
     }
   }
-}`, cmp.Or(j.id, "shop"), cmp.Or(j.namespace, "default"), j.group, cmp.Or(j.script, "exec sleep 600"), j.task)
+}`, cmp.Or(j.id, "shop"), cmp.Or(j.namespace, "default"), map[bool]string{true: "service", false: "batch"}[j.service],
+		j.group, cmp.Or(j.taskName, "t"), cmp.Or(j.script, "exec sleep 600"), j.task)
 }
 
 func (r *doctorRun) job(job doctorJob) { r.add(r.file("job.nomad.hcl", job.hcl())) }
@@ -95,7 +103,7 @@ func doctorJobCases() []doctorCase {
 		{name: "no default identity", system: job, level: warning, code: doctor.LoginNotMade, says: []string{`task "t"`, "task_identity"},
 			cause: given(doctorJob{task: "consul {}"}, (*doctorRun).useStrictNomad)},
 		{system: job, level: warning, code: doctor.JWTExpired, cause: given(doctorJob{group: ownIdentity})},
-		{system: job, level: warning, code: doctor.LoginWrongName, says: []string{`service identity "x-web", which cannot register "web"`}, then: doctorFixWorks(),
+		{system: job, level: fault, code: doctor.LoginWrongName, says: []string{`service identity "x-web", which cannot register "web"`}, then: doctorFixWorks(),
 			cause: given(doctorJob{group: web}, doctorTrusting(func(m *doctorMethod) { m.rules[0].BindName = "x-${value.nomad_service}" }))},
 		{system: job, level: fault, code: doctor.NoRuleMatches, says: []string{"`value.nomad_service == \"db\"`", `value.nomad_service = "web"`}, then: doctorFixWorks(),
 			cause: given(doctorJob{group: web}, doctorTrusting(func(m *doctorMethod) { m.rules[0].Selector = `value.nomad_service == "db"` }))},
@@ -198,7 +206,7 @@ func TestDoctorAgreesWithRealLogins(t *testing.T) {
 				must.Eq(t, want, consultoken.Classify(api.StatusError{Body: events}), must.Sprint(events))
 				return
 			}
-			must.SliceEmpty(t, predicted.at(doctor.Error))
+			must.Eq(t, c.job.id == "capitals", len(predicted.at(doctor.Error)) > 0, must.Sprint(predicted))
 			cluster.nomad.AwaitAlloc(t, job, nomadapi.AllocClientStatusRunning)
 			doctorMustMatchToken(t, cluster.consul, predicted)
 		})

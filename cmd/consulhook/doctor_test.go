@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -26,11 +27,15 @@ type doctorCluster struct {
 	nomad  *testutil.Nomad
 	// strict is another Nomad, with mutual TLS, an issuer, and no default identities.
 	strict *testutil.Nomad
+	// west is another region of strict, and second another client of nomad.
+	west, second *testutil.Nomad
+	// These are secondary datacenters: dc2 without token replication, and dc3 with it.
+	secondary, replicating *testutil.Consul
 }
 
 func startDoctorCluster(t *testing.T) *doctorCluster {
 	t.Helper()
-	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{WAN: true})
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{
 		ACLs: true, ConsulAddress: consul.Address, ConsulToken: consul.NodeToken(t),
 		Config: `acl { token_min_expiration_ttl = "1ms" }`,
@@ -44,6 +49,9 @@ type doctorRun struct {
 	*doctorCluster
 	t         *testing.T
 	env, args []string
+	// alloc and hcl are those of the job that the case last ran.
+	alloc *nomadapi.Allocation
+	hcl   string
 }
 
 // newRun has a time limit that a loaded machine does not reach.
@@ -98,15 +106,20 @@ func (r *doctorRun) follow(fix string, replacements ...string) {
 	r.t.Helper()
 	ran := false
 	for _, match := range regexp.MustCompile("`([^`]+)`").FindAllStringSubmatch(fix, -1) {
-		if command := strings.NewReplacer(replacements...).Replace(match[1]); strings.Contains(command, " acl ") {
-			shell := exec.Command("sh", "-c", `consul() { "$CONSUL_BIN" "$@"; }; nomad() { "$NOMAD_BIN" "$@"; }; `+command)
-			shell.Env = append(baseEnv(r.t), r.newRun(r.t).env...)
-			output, err := shell.CombinedOutput()
-			must.NoError(r.t, err, must.Sprintf("%s\n%s", command, output))
+		if command := strings.NewReplacer(replacements...).Replace(match[1]); strings.Contains(command, " acl ") || strings.HasPrefix(command, "nomad alloc ") {
+			r.shell(command)
 			ran = true
 		}
 	}
 	must.True(r.t, ran, must.Sprint("no command in: ", fix))
+}
+
+func (r *doctorRun) shell(command string) {
+	r.t.Helper()
+	shell := exec.Command("sh", "-c", `consul() { "$CONSUL_BIN" "$@"; }; nomad() { "$NOMAD_BIN" "$@"; }; `+command)
+	shell.Env = append(baseEnv(r.t), r.newRun(r.t).env...)
+	output, err := shell.CombinedOutput()
+	must.NoError(r.t, err, must.Sprintf("%s\n%s", command, output))
 }
 
 type doctorFindings []doctor.Finding
@@ -168,7 +181,32 @@ type doctorCase struct {
 }
 
 func doctorCases() []doctorCase {
-	return slices.Concat(doctorConnectionCases(), doctorTokenCases(), doctorTrustCases(), doctorJobCases())
+	return slices.Concat(doctorConnectionCases(), doctorTokenCases(), doctorTrustCases(), doctorJobCases(), doctorInputCases(), doctorProxyCases())
+}
+
+func (c *doctorCluster) runCases(t *testing.T, cases []doctorCase) {
+	for _, one := range cases {
+		t.Run(fmt.Sprintf("%s %s %s", one.system, one.code, one.name), func(t *testing.T) {
+			t.Parallel()
+			one.run(c.newRun(t))
+		})
+	}
+}
+
+// mustOnlyRead runs the command through proxies, and checks what it sent.
+func (r *doctorRun) mustOnlyRead() doctorFindings {
+	r.t.Helper()
+	consul, nomad := r.proxy(doctor.Consul), r.proxy(doctor.Nomad)
+	all := r.findings()
+	for proxy, token := range map[*testutil.Proxy]string{consul: r.consul.ManagementToken, nomad: r.nomad.ManagementToken} {
+		must.SliceNotEmpty(r.t, proxy.Requests(testutil.Match{}))
+		for _, request := range proxy.Requests(testutil.Match{}) {
+			asks := request.Path == "/v1/internal/acl/authorize"
+			must.True(r.t, request.Method == http.MethodGet || asks, must.Sprint(request.Method, request.Path))
+			must.True(r.t, request.Token == token || asks && request.Token == "anonymous", must.Sprint("another system's token went to ", request.Path))
+		}
+	}
+	return all
 }
 
 func (c doctorCase) run(r *doctorRun) {
@@ -184,7 +222,7 @@ func (c doctorCase) run(r *doctorRun) {
 	}
 	if shared := consultoken.Cause(c.code).Explain(); shared.Why != "" && c.system != doctor.Nomad {
 		must.StrContains(t, found.Message, shared.Why)
-		must.StrContains(t, found.Fix, shared.Fix)
+		must.True(t, strings.Contains(found.Fix, shared.Fix) || strings.HasPrefix(found.Fix, "Consul can show no client certificate"), must.Sprint(found.Fix))
 	}
 	if c.then != nil {
 		c.then(r, found, all)
@@ -197,28 +235,18 @@ func TestDoctor(t *testing.T) {
 	cluster.strict = testutil.StartNomad(t, testutil.NomadOptions{
 		ACLs: true, MutualTLS: true, NoDefaultIdentities: true, Config: `server { oidc_issuer = "https://nomad.invalid" }`,
 	})
-	for _, c := range doctorCases() {
-		t.Run(fmt.Sprintf("%s %s %s", c.system, c.code, c.name), func(t *testing.T) {
-			t.Parallel()
-			c.run(cluster.newRun(t))
-		})
-	}
+	cluster.west = testutil.StartNomad(t, testutil.NomadOptions{Primary: cluster.strict})
+	cluster.secondary = testutil.StartConsul(t, testutil.ConsulOptions{Primary: cluster.consul})
+	cluster.replicating = testutil.StartConsul(t, testutil.ConsulOptions{Primary: cluster.consul, Datacenter: "dc3", ReplicateTokens: true})
+	cluster.runCases(t, doctorCases())
 	t.Run("a healthy cluster gives nothing but information, and is only read", func(t *testing.T) {
 		t.Parallel()
 		r := cluster.newRun(t)
-		consul, nomad := r.proxy(doctor.Consul), r.proxy(doctor.Nomad)
 		r.job(doctorJob{group: `service { name = "web" }`, task: "consul {}"})
 		r.add("--for", "reaper,nomad-client")
-		all := r.findings()
+		all := r.mustOnlyRead()
 		must.Eq(t, all, all.at(doctor.Info))
 		must.SliceEmpty(t, all.where(func(f doctor.Finding) bool { return f.Code == doctor.NotChecked }))
-		for proxy, token := range map[*testutil.Proxy]string{consul: r.consul.ManagementToken, nomad: r.nomad.ManagementToken} {
-			must.SliceNotEmpty(t, proxy.Requests(testutil.Match{}))
-			for _, request := range proxy.Requests(testutil.Match{}) {
-				must.True(t, request.Method == http.MethodGet || request.Path == "/v1/internal/acl/authorize", must.Sprint(request.Method, request.Path))
-				must.True(t, request.Token == token, must.Sprint("another system's token went to ", request.Path))
-			}
-		}
 	})
 	t.Run("the text says whose fault it is", func(t *testing.T) {
 		t.Parallel()
@@ -233,7 +261,7 @@ func TestDoctor(t *testing.T) {
 	})
 	t.Run("wrong usage", func(t *testing.T) {
 		t.Parallel()
-		for _, args := range [][]string{{"--for", "fun"}, {"--timeout", "0"}, {"-var", "a=b"}, {"job.hcl", "-var", "a"}, {"a.hcl", "b.hcl"}} {
+		for _, args := range [][]string{{"--for", "fun"}, {"--timeout", "0"}, {"-var", "a=b"}, {"job.hcl", "-var", "a"}, {"a.hcl", "--all"}, {"--job", "a", "--alloc", "b"}, {"--alloc", ""}} {
 			must.Eq(t, "", finish(t, 2, cluster.newRun(t).env, append([]string{"doctor"}, args...)...).stdout.String())
 		}
 	})
@@ -254,7 +282,7 @@ func documentedDoctorCodes(t *testing.T) (codes []doctor.Code) {
 func TestDoctorCodesAreCausedAndDocumented(t *testing.T) {
 	t.Parallel()
 	var caused []doctor.Code
-	for _, c := range doctorCases() {
+	for _, c := range append(slices.Concat(doctorCases(), doctorLiveCases()), doctorSecondClientCase()) {
 		caused = append(caused, c.code)
 	}
 	documented := documentedDoctorCodes(t)

@@ -7,11 +7,14 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/go-jose/go-jose/v4"
 	"github.com/hashicorp/consul/api"
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/doctor"
@@ -34,7 +37,7 @@ func (r *doctorRun) trust(edit func(*doctorMethod)) {
 	edit(&m)
 	method, err := m.config.Method(m.name)
 	must.NoError(r.t, err)
-	method.MaxTokenTTL = m.ttl
+	method.MaxTokenTTL, method.Description, method.DisplayName = m.ttl, "not ours", "theirs"
 	_, _, err = r.consul.Client.ACL().AuthMethodCreate(method, nil)
 	must.NoError(r.t, err)
 	for _, rule := range m.rules {
@@ -45,10 +48,11 @@ func (r *doctorRun) trust(edit func(*doctorMethod)) {
 	r.add("--service-auth-method", m.name, "--task-auth-method", m.name)
 }
 
-func (r *doctorRun) lastMethod() *api.ACLAuthMethod {
+// mustKeepForeignFields checks the method that trust made last.
+func (r *doctorRun) mustKeepForeignFields() {
 	method, _, err := r.consul.Client.ACL().AuthMethodRead(r.args[len(r.args)-1], nil)
 	must.NoError(r.t, err)
-	return method
+	must.Eq(r.t, "not ours, theirs", method.Description+", "+method.DisplayName)
 }
 
 func (r *doctorRun) configFile(config workloadauth.JWTConfig) string {
@@ -115,7 +119,14 @@ func doctorTrustCases() []doctorCase {
 		{name: "another cluster's key", system: consul, level: fault, code: doctor.JWTSignature, says: []string{"from its JWTValidationPubKeys"}, cause: func(r *doctorRun) {
 			r.trust(func(m *doctorMethod) { m.config.JWKSURL, m.config.JWTValidationPubKeys = "", doctorKeys(r.t, r.strict) })
 		}},
-		{system: consul, level: warning, code: doctor.StaticKeys, cause: (*doctorRun).useStrictNomad},
+		{name: "a copy of the keys that is complete", system: consul, level: info, code: doctor.Trusted, cause: (*doctorRun).useStrictNomad},
+		{system: consul, level: warning, code: doctor.StaticKeys, says: []string{"is behind", "bootstrap --only keys --copy-keys --auth-method n"}, cause: func(r *doctorRun) {
+			rotating := testutil.StartNomad(r.t, testutil.NomadOptions{})
+			r.set(rotating.Env()...)
+			r.trust(func(m *doctorMethod) { m.config.JWKSURL, m.config.JWTValidationPubKeys = "", doctorKeys(r.t, rotating) })
+			_, _, err := rotating.Client.Keyring().Rotate(&nomadapi.KeyringRotateOptions{PublishTime: time.Now().Add(time.Hour).UnixNano()}, nil)
+			must.NoError(r.t, err)
+		}},
 		{system: consul, level: warning, code: doctor.JWKSUnreachable, cause: func(r *doctorRun) {
 			proxy := testutil.StartProxy(r.t, r.nomad.Address)
 			r.trust(func(m *doctorMethod) { m.config.JWKSURL = "http://" + proxy.Address + "/.well-known/jwks.json" })
@@ -131,15 +142,19 @@ func doctorTrustCases() []doctorCase {
 				config := workloadauth.NomadConfig()
 				config.JWKSURL = r.nomad.JWKSURL()
 				doctorFixWorks("FILE", r.configFile(config))(r, found, all)
+				r.mustKeepForeignFields()
 			}},
 		{name: "an idle one", system: consul, level: warning, code: doctor.ClaimMappings, says: []string{`"nomad_job"`},
 			cause: doctorTrusting(func(m *doctorMethod) { m.config.ClaimMappings["nomad_job"] = "job" })},
 		{system: consul, level: warning, code: doctor.MaxTokenTTL, says: []string{"1h0m0s", "stock Nomad"},
 			cause: doctorTrusting(func(m *doctorMethod) { m.ttl = time.Hour }),
-			then: func(r *doctorRun, found doctor.Finding, all doctorFindings) {
-				config, err := workloadauth.ConfigOf(r.lastMethod())
-				must.NoError(r.t, err)
-				doctorFixWorks("config.json", r.configFile(config))(r, found, all)
+			then: func(r *doctorRun, found doctor.Finding, _ doctorFindings) {
+				saved, commands := filepath.Join(r.t.TempDir(), "method.json"), strings.Split(found.Fix, "`")
+				withoutTTL := `sed -i.old 's/"MaxTokenTTL": *"[^"]*",//' method.json`
+				r.shell(strings.NewReplacer("CONSUL_URL", "http://"+r.consul.Address, "method.json", saved).Replace(commands[1] + " && " + withoutTTL + " && " + commands[3]))
+				after := r.findings()
+				must.Eq(r.t, after, after.at(info))
+				r.mustKeepForeignFields()
 			}},
 		{system: consul, level: fault, code: doctor.BindingRulesMissing, cause: doctorTrusting(func(m *doctorMethod) { m.rules = nil }), then: doctorFixWorks()},
 		{system: consul, level: warning, code: doctor.BindingRuleDuplicated, then: doctorFixWorks(), cause: doctorTrusting(func(m *doctorMethod) {

@@ -86,9 +86,7 @@ func exitCode(cmd *cobra.Command, err error) int {
 	if status, quiet := errors.AsType[exitStatus](failed.error); quiet {
 		return int(status)
 	}
-	for line := range strings.Lines(strings.TrimSpace(err.Error())) {
-		cmd.PrintErrln("consulhook:", printable(strings.TrimSpace(line)))
-	}
+	printError(cmd, err)
 	if !ok {
 		cmd.PrintErrf("Run '%s --help' for usage.\n", cmd.CommandPath())
 		return exitUsage
@@ -104,14 +102,14 @@ func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 // outliveReaders keeps a closed pipe from ending the program before it has cleaned up.
 func outliveReaders() { signal.Ignore(syscall.SIGPIPE) }
 
-// withLongVarFlags accepts -var and -var-file with one dash, as Nomad spells them.
+// withLongVarFlags accepts -var, -var-file and -hcl2-strict with one dash, as Nomad spells them.
 func withLongVarFlags(args []string) []string {
 	args = slices.Clone(args)
 	for i, arg := range args {
 		if arg == "--" || arg == "exec" && i == 0 {
 			break
 		}
-		if name, _, _ := strings.Cut(arg, "="); name == "-var" || name == "-var-file" {
+		if name, _, _ := strings.Cut(arg, "="); name == "-var" || name == "-var-file" || name == "-hcl2-strict" {
 			args[i] = "-" + arg
 		}
 	}

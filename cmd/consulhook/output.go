@@ -87,3 +87,10 @@ func newLogger(cmd *cobra.Command) hclog.Logger {
 		Output: cmd.ErrOrStderr(),
 	})
 }
+
+// printError writes an error to stderr, line by line.
+func printError(cmd *cobra.Command, err error) {
+	for line := range strings.Lines(strings.TrimSpace(err.Error())) {
+		cmd.PrintErrln("consulhook:", printable(strings.TrimSpace(line)))
+	}
+}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"maps"
@@ -16,31 +17,30 @@ import (
 
 type planFlags struct {
 	jobFlags
-	allocFile   string
-	env, asJSON bool
+	allocFile string
+	env       bool
 }
 
 func newPlanCommand() *cobra.Command {
 	var flags planFlags
 	cmd := &cobra.Command{
-		Use:   "plan (JOBFILE | --alloc-file FILE --node-file FILE)",
+		Use:   "plan (JOBS | --alloc-file FILE --node-file FILE)",
 		Short: "Show the Consul logins that a job or an allocation wants",
 		Long: `Show the Consul logins that the hook would make, with each service's name as
 Nomad will register it. No server is needed; an HCL job needs the nomad program.
 
-For a job file, values that only placement gives are samples, and a name that
-depends on one gets a warning.`,
+Some values are known only once a job is placed on a node. For a job file, plan
+makes up samples of them, and warns of each name that depends on one. It also
+warns of a task whose templates read Consul though it has no Consul identity.
+
+` + jobsHelp,
 		Example: `  consulhook plan examples/mesh.nomad.hcl -var stage=prod
+  consulhook plan --strict jobs/
   consulhook plan --alloc-file alloc.json --node-file node.json --env --json`,
-		Args: cobra.MaximumNArgs(1),
-		RunE: action(flags.run),
 	}
-	flags.addTo(cmd)
+	flags.addTo(cmd, flags.run)
 	cmd.Flags().StringVar(&flags.allocFile, "alloc-file", "", "plan the allocation in this `file`, as printed by \"nomad alloc status -json ID\"")
 	cmd.Flags().BoolVar(&flags.env, "env", false, "also show each task's environment")
-	cmd.Flags().BoolVar(&flags.asJSON, "json", false, "print one JSON document")
-	cmd.MarkFlagsMutuallyExclusive("alloc-file", "var")
-	cmd.MarkFlagsMutuallyExclusive("alloc-file", "var-file")
 	return cmd
 }
 
@@ -50,41 +50,46 @@ type plannedLogin = plan.Login
 var noLoginsRow = [][]string{{"No service or task wants a Consul token."}}
 
 func (f *planFlags) run(cmd *cobra.Command, args []string) error {
-	result, err := f.load(cmd, args)
+	gate := jobGate[plan.Report]{
+		jobFlags: &f.jobFlags, cmd: cmd,
+		check: func(_ context.Context, result jobplan.Result) (plan.Report, bool, []string, error) {
+			report, err := plan.NewReport(result, f.env)
+			return report, true, report.Warnings, err
+		},
+		print: func(result jobplan.Result, report plan.Report) error { return printPlan(cmd, result, report) },
+	}
+	switch {
+	case len(args) > 0 && f.allocFile == "":
+		return gate.run(args)
+	case len(args) > 0 || f.allocFile == "" || f.nodeFile == "":
+		return usageError("give either job files, or both --alloc-file and --node-file")
+	case len(f.variables.Values)+len(f.variables.Files) > 0:
+		return usageError("-var and -var-file do not apply to --alloc-file")
+	}
+	result, err := f.planAllocation()
 	if err != nil {
 		return err
 	}
-	document, err := plan.NewReport(result, f.env)
-	if err != nil {
-		return err
-	}
+	return gate.runOne(cmd.Context(), result)
+}
+
+func printPlan(cmd *cobra.Command, result jobplan.Result, report plan.Report) error {
 	rows := [][]string{{"GROUP", "TASK", "KIND", "NAME", "AS WRITTEN"}}
-	for _, login := range document.Logins {
+	for _, login := range report.Logins {
 		rows = append(rows, []string{cmp.Or(login.Group, result.Groups[0].Alloc.TaskGroup), login.Task, string(login.Kind), login.Name, login.Workload})
 	}
-	if f.asJSON {
-		return jsonEncoder(cmd).Encode(document)
-	}
-	if len(document.Logins) == 0 {
+	if len(report.Logins) == 0 {
 		rows = noLoginsRow
 	}
 	if err := printTable(cmd.OutOrStdout(), rows); err != nil {
 		return err
 	}
-	printEnvironments(cmd.OutOrStdout(), document.Env)
-	printWarnings(cmd, document.Warnings)
+	printEnvironments(cmd.OutOrStdout(), report.Env)
+	printWarnings(cmd, report.Warnings)
 	return nil
 }
 
-func (f *planFlags) load(cmd *cobra.Command, args []string) (jobplan.Result, error) {
-	switch {
-	case len(args) == 1 && f.allocFile == "":
-		ctx, stop := interruptible(cmd)
-		defer stop()
-		return f.plan(ctx, args[0])
-	case len(args) == 1 || f.allocFile == "" || f.nodeFile == "":
-		return jobplan.Result{}, usageError("give either a job file, or both --alloc-file and --node-file")
-	}
+func (f *planFlags) planAllocation() (jobplan.Result, error) {
 	alloc, err := jobfile.ReadAllocation(f.allocFile)
 	if err != nil {
 		return jobplan.Result{}, err

@@ -62,7 +62,7 @@ func TestPlanOfRecordedAllocations(t *testing.T) {
 		if want.Refused != "" {
 			p := finish(t, 1, nil, append([]string{"plan", "--json"}, args...)...)
 			must.StrContains(t, p.stderr.String(), want.Refused)
-			must.Eq(t, "", p.stdout.String())
+			must.StrHasPrefix(t, "{\n  \"error\": ", p.stdout.String())
 			return
 		}
 		got := planJSON(t, nil, args...)

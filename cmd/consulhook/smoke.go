@@ -1,70 +1,55 @@
 package main
 
 import (
-	"errors"
+	"context"
 	"fmt"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
+	"github.com/consulhook/consulhook/internal/jobplan"
 	"github.com/consulhook/consulhook/internal/smoke"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-type smokeFlags struct {
-	jobFlags
-	asJSON bool
-}
-
 func newSmokeCommand() *cobra.Command {
-	var flags smokeFlags
+	var flags jobFlags
 	cmd := &cobra.Command{
-		Use:   "smoke JOBFILE",
+		Use:   "smoke JOBS",
 		Short: "Prove a job's Consul tokens on a throwaway Consul",
 		Long: `Start a throwaway Consul whose ACLs deny by default, and drive the real hook for
 each group of the job. Each service is registered with its own token, which must
 not be able to register another name. After teardown, nothing may be left.
 
 No task is run and no cluster is touched. It needs the consul program, and the
-nomad program for an HCL job.`,
+nomad program for an HCL job.
+
+` + jobsHelp,
 		Example: "  consulhook smoke examples/mesh.nomad.hcl -var stage=prod",
-		Args:    cobra.ExactArgs(1),
-		RunE:    action(flags.run),
 	}
-	flags.addTo(cmd)
-	cmd.Flags().BoolVar(&flags.asJSON, "json", false, "print one JSON document")
+	flags.addTo(cmd, flags.smoke)
 	return cmd
 }
 
-func (f *smokeFlags) run(cmd *cobra.Command, args []string) error {
-	ctx, stop := interruptible(cmd)
-	defer stop()
-	outliveReaders()
-	job, err := f.plan(ctx, args[0])
-	if err != nil {
-		return err
+func (f *jobFlags) smoke(cmd *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return usageError("give one or more job files or folders, or - for standard input")
 	}
+	outliveReaders()
 	// The hook would only repeat the plan's warnings.
 	log := hclog.NewNullLogger()
 	if cmd.Flag(logLevelFlag).Changed {
 		log = newLogger(cmd)
 	}
-	cmd.PrintErrln("Starting a throwaway Consul, with ACLs on deny...")
-	report, err := smoke.Run(ctx, job, log)
-	switch {
-	case ctx.Err() != nil:
-		return errors.New("interrupted")
-	case err != nil:
-		return err
-	case f.asJSON:
-		err = jsonEncoder(cmd).Encode(report)
-	default:
-		err = printSmokeReport(cmd, report)
-	}
-	if err == nil && !report.OK {
-		return exitStatus(exitFailed)
-	}
-	return err
+	return jobGate[smoke.Report]{
+		jobFlags: f, cmd: cmd,
+		check: func(ctx context.Context, job jobplan.Result) (smoke.Report, bool, []string, error) {
+			cmd.PrintErrln("Starting a throwaway Consul, with ACLs on deny...")
+			report, err := smoke.Run(ctx, job, log)
+			return report, report.OK, report.Warnings, err
+		},
+		print: func(_ jobplan.Result, report smoke.Report) error { return printSmokeReport(cmd, report) },
+	}.run(args)
 }
 
 func printSmokeReport(cmd *cobra.Command, report smoke.Report) error {

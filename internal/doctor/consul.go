@@ -1,24 +1,35 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"os"
+	"slices"
 	"strings"
+	"time"
 
+	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/request"
 )
 
 const oldestConsul = "1.8"
 
 type consulSide struct {
 	side
+	config api.Config
 	client *consul.Client
 	// node is the agent's name, if the token may read it.
 	node string
+	// datacenters are those that the agent reaches, its own first.
+	datacenters []string
+
+	objects  memo[api.BindingRuleBindType, map[string]aclObject]
+	policies memo[string, api.ACLPolicy]
+	answered memo[question, bool]
 }
 
 func newConsulSide(hidden *secrets, lookupFile string) *consulSide {
@@ -38,7 +49,8 @@ func newConsulSide(hidden *secrets, lookupFile string) *consulSide {
 	if config.Token == "" && (os.Getenv(consulTokenVariable) != "" || c.credential.faultyFile) {
 		config.Token = consul.AnonymousSecret
 	}
-	c.client, c.setup = consul.New(config, request.Retry{})
+	c.config = *config
+	c.client, c.setup = newClient(c.config)
 	return c
 }
 
@@ -50,8 +62,24 @@ func (c *consulSide) close() {
 
 func (c *consulSide) examine(ctx context.Context) []Finding {
 	findings := c.connect(ctx)
+	if !c.answers {
+		return findings
+	}
+	if c.holder.standing == unknown || c.holder.standing == anonymous {
+		// Consul says that it was never bootstrapped only when it looks for an unknown token to authorize a request.
+		_, err := consul.Get[[]aclObject](ctx, c.client.As(consultoken.NewSecret(uuid.NewString())), "/v1/acl/policies")
+		if consul.Classify(err) == consultoken.CauseNotBootstrapped {
+			c.holder = holder{}
+			return append(findings, c.failure("asking about the ACLs", err))
+		}
+	}
+	c.datacenters, _ = consul.Get[[]string](ctx, c.client, "/v1/catalog/datacenters") // Without them, nothing is taken for remote.
 	if !c.accepted() {
 		return findings
+	}
+	if c.holder.local && len(c.datacenters) > 1 && c.lacksReplication(ctx, "") {
+		c.holder = holder{standing: unknown}
+		return slices.DeleteFunc(findings, func(f Finding) bool { return f.Code == TokenValid })
 	}
 	agent, err := consul.Get[struct {
 		Config struct{ NodeName, Version string }
@@ -61,6 +89,43 @@ func (c *consulSide) examine(ctx context.Context) []Finding {
 	}
 	c.node = agent.Config.NodeName
 	return append(findings, c.checkVersion(agent.Config.Version, oldestConsul, "jwt auth method"))
+}
+
+// datacenter returns the agent's own, or "" if that is not known.
+func (c *consulSide) datacenter() string { return cmp.Or(c.datacenters...) }
+
+// readIn reads a path in a datacenter.
+func readIn[T any](ctx context.Context, c *consulSide, datacenter, path string) (T, error) {
+	return consul.Read(ctx, c.client, func(client *api.Client, options *api.QueryOptions) (result T, meta *api.QueryMeta, err error) {
+		options.Datacenter = datacenter
+		meta, err = client.Raw().Query(path, &result, options)
+		return result, meta, err
+	})
+}
+
+// lacksReplication reports a secondary datacenter without token replication. It can hold no
+// local token, but has the primary describe one that is local there.
+func (c *consulSide) lacksReplication(ctx context.Context, datacenter string) bool {
+	status, err := readIn[api.ACLReplicationStatus](ctx, c, datacenter, "/v1/acl/replication")
+	return err == nil && status.Enabled && status.ReplicationType == "policies"
+}
+
+func (c *consulSide) knownElsewhere(ctx context.Context) []Finding {
+	if len(c.datacenters) < 2 || unsendable(c.credential.secret) {
+		return nil
+	}
+	found := together(ctx, mapped(c.datacenters[1:], func(datacenter string) func(context.Context) []Finding {
+		return func(ctx context.Context) []Finding {
+			token, err := readIn[grants](ctx, c, datacenter, "/v1/acl/token/self")
+			if err != nil || !token.Local || c.lacksReplication(ctx, datacenter) {
+				return nil
+			}
+			return []Finding{Consul.found(Error, TokenLocal,
+				fmt.Sprintf("the token in %s is local to datacenter %q, so the agent, which is in %q, does not know it", c.credential.source, datacenter, c.datacenter()),
+				fmt.Sprintf("set CONSUL_HTTP_ADDR to an agent in %q, or use a global token: one that `consul acl token create` makes without -local", datacenter))}
+		}
+	})...)
+	return found[:min(len(found), 1)]
 }
 
 func (c *consulSide) leader(ctx context.Context) (string, error) {
@@ -76,7 +141,7 @@ func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (h
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil
 	}
-	token, err := c.client.As(secret).Self(ctx)
+	token, err := consul.Get[listedToken](ctx, c.client.As(secret), "/v1/acl/token/self")
 	switch cause := consul.Classify(err); {
 	case cause == consultoken.CauseACLsDisabled:
 		return holder{standing: aclsOff}, nil
@@ -88,18 +153,12 @@ func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (h
 	case err != nil:
 		return holder{}, err
 	}
-	linked := func(link *api.ACLLink) string { return link.Name }
 	origin := ""
 	if token.AuthMethod != "" {
 		origin = "from auth method " + quoted([]string{token.AuthMethod})
 	}
-	return holder{valid, token.AccessorID, describe(token.AccessorID, token.ExpirationTime, origin,
-		grant("policies", token.Policies, linked),
-		grant("roles", token.Roles, linked),
-		grant("service identities", token.ServiceIdentities, func(id *api.ACLServiceIdentity) string { return id.ServiceName }),
-		grant("node identities", token.NodeIdentities, func(id *api.ACLNodeIdentity) string { return id.NodeName }),
-		grant("templated policies", token.TemplatedPolicies, func(p *api.ACLTemplatedPolicy) string { return p.TemplateName }),
-	)}, nil
+	return holder{standing: valid, accessor: token.AccessorID, local: token.Local,
+		description: describe(token.AccessorID, token.ExpirationTime, origin, token.grants.String())}, nil
 }
 
 func (c *consulSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
@@ -108,6 +167,11 @@ func (c *consulSide) accessors(ctx context.Context, secret consultoken.Secret) (
 }
 
 // listedToken leaves out the secret that newer Consul lists.
-type listedToken struct{ AccessorID string }
+type listedToken struct {
+	AccessorID, AuthMethod, Description string
+	CreateTime                          time.Time
+	ExpirationTime                      *time.Time
+	grants
+}
 
 func (t listedToken) accessor() string { return t.AccessorID }

@@ -79,7 +79,8 @@ func (s *side) failure(doing string, err error) Finding {
 	cause := s.system.classify(err)
 	switch cause {
 	case consultoken.CauseUnreachable, consultoken.CauseTimeout, consultoken.CauseTLS, consultoken.CauseNoLeader,
-		consultoken.CauseRateLimited, consultoken.CauseServerError, consultoken.CauseEnterpriseOnly, consultoken.CauseNotBootstrapped:
+		consultoken.CauseRateLimited, consultoken.CauseServerError, consultoken.CauseEnterpriseOnly, consultoken.CauseNotBootstrapped,
+		consultoken.CauseNoReplication:
 	default:
 		cause = consultoken.CauseRejected
 	}
@@ -118,7 +119,6 @@ func (s *side) unchecked(what, permission string, err error) Finding {
 }
 
 func (s *side) lacks(what, permission string) Finding {
-	return s.system.found(Info, NotChecked,
-		fmt.Sprintf("not checked, as the %s token lacks %s: %s", s.system.title(), permission, what),
-		fmt.Sprintf("to check that too, run doctor with a token that has %s in %s", permission, s.credential.source))
+	return s.system.notChecked(fmt.Sprintf("the %s token lacks %s", s.system.title(), permission), what,
+		fmt.Sprintf("run doctor with a token that has %s in %s", permission, s.credential.source))
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/jobplan"
 )
 
 // Level says how much a finding matters.
@@ -47,14 +48,20 @@ const (
 	EnterpriseOnly       = Code(consultoken.CauseEnterpriseOnly)
 	ACLsDisabled         = Code(consultoken.CauseACLsDisabled)
 	NotBootstrapped      = Code(consultoken.CauseNotBootstrapped)
+	NoReplication        = Code(consultoken.CauseNoReplication)
 	Version         Code = "version"
 	VersionTooOld   Code = "version-too-old"
 	NotChecked      Code = "not-checked"
+
+	Proxy            Code = "proxy"
+	ProxyUnreachable Code = "proxy-unreachable"
+	ProxyTimeout     Code = "proxy-timeout"
 
 	TokenValid           Code = "token-valid"
 	TokenMissing         Code = "token-missing"
 	TokenNotFound             = Code(consultoken.CauseTokenNotFound)
 	TokenExpired         Code = "token-expired"
+	TokenLocal           Code = "token-local"
 	TokenSwapped         Code = "token-swapped"
 	TokenIsAccessor      Code = "token-is-accessor"
 	TokenWhitespace      Code = "token-whitespace"
@@ -88,6 +95,20 @@ const (
 	RoleMissing      Code = "role-missing"
 	BindName              = Code(consultoken.CauseBindName)
 	JWTExpired            = Code(consultoken.CauseJWTExpired)
+	TemplateNoToken  Code = jobplan.TemplateNoToken
+	TemplateDenied   Code = "template-denied"
+	GatewayDenied    Code = "gateway-denied"
+	ConnectNoToken   Code = "connect-no-token"
+
+	Allocations     Code = "allocations"
+	NoAllocation    Code = "no-allocation"
+	TokenGone       Code = "token-gone"
+	HealthFrozen    Code = "health-frozen"
+	InstanceMissing Code = "instance-missing"
+	RestartUnsafe   Code = "restart-unsafe"
+	AgentShared     Code = "agent-shared"
+	TemplateStuck   Code = "template-stuck"
+	LoginFailed     Code = "login-failed"
 
 	Leftovers Code = "leftovers"
 )
@@ -102,10 +123,19 @@ type Finding struct {
 	System  System `json:"system"`
 	Message string `json:"message"`
 	Fix     string `json:"fix"`
+	// File is set if the run has several job files, and this is about one of them.
+	File string `json:"file,omitempty"`
+	// Allocation is the ID of the allocation that this is about, if any.
+	Allocation string `json:"allocation,omitempty"`
 }
 
 func (s System) found(level Level, code Code, message, fix string) Finding {
 	return Finding{Code: code, Level: level, System: s, Message: message, Fix: fix}
+}
+
+// notChecked says why a check was not made, and how to get it made.
+func (s System) notChecked(why, what, how string) Finding {
+	return s.found(Info, NotChecked, fmt.Sprintf("not checked, as %s: %s", why, what), "to check that too, "+how)
 }
 
 // explained words a finding as the hook words its error, with the evidence added.
@@ -129,6 +159,16 @@ func (f Finding) about(subject string) Finding {
 	return f
 }
 
+// about puts a subject before each message, and makes the findings the job's.
+func about(subject string, findings []Finding) []Finding {
+	return mapped(findings, func(f Finding) Finding {
+		f.System = Job
+		return f.about(subject)
+	})
+}
+
+func isError(f Finding) bool { return f.Level == Error }
+
 // quoted lists names, or says that there are none.
 func quoted(names []string) string {
 	if len(names) == 0 {
@@ -139,6 +179,15 @@ func quoted(names []string) string {
 		list[i] = strconv.Quote(name)
 	}
 	return strings.Join(list, ", ")
+}
+
+// firstFew lists at most ten names.
+func firstFew(names []string) string {
+	const most = 10
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+	}
+	return strings.Join(names, ", ")
 }
 
 func count(n int, noun string) string {

@@ -1,15 +1,17 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/go-jose/go-jose/v4/jwt"
-	"github.com/hashicorp/consul/api"
+	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
@@ -19,36 +21,115 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-func (t trust) checkJob(result jobplan.Result, err error) []Finding {
-	if err != nil {
-		return unplanned(err)
-	}
-	var findings []Finding
-	for _, warning := range result.Warnings() {
-		findings = append(findings, Job.found(Warning, PlanWarning, warning, "change the job as the message says; `consulhook plan JOBFILE` shows the names that result"))
-	}
-	logins := 0
-	for _, group := range result.Groups {
-		handles := mapped(group.Logins, func(login hooks.Login) widmgr.Handle { return login.Handle })
-		claims, err := widmgr.ClaimsOf(group.Alloc, handles, time.Now())
+func (c *checker) checkFiles(ctx context.Context, files []JobFile) (findings []Finding) {
+	for _, file := range files {
+		result, err := file.Plan(ctx)
+		var found []Finding
 		if err != nil {
-			return unplanned(err)
+			found = unplanned(err)
+		} else {
+			found = c.checkJob(ctx, result)
 		}
-		for i, implicit := range result.Implicit(group) {
-			logins++
-			login := group.Logins[i]
-			subject := fmt.Sprintf("%s in group %q", login.Key(), group.Alloc.TaskGroup)
-			for _, finding := range t.checkLogin(login, claims[i], implicit) {
-				finding.System = Job
-				findings = append(findings, finding.about(subject))
+		for _, finding := range found {
+			finding.System, finding.File = Job, file.Name
+			findings = append(findings, finding)
+		}
+	}
+	return findings
+}
+
+func (c *checker) checkJob(ctx context.Context, result jobplan.Result) []Finding {
+	in := c.trustIn(ctx, result.Region())
+	findings, logins := slices.Clone(in.findings), 0
+	// Most of what is found for a group is the same on each of its nodes.
+	seen := map[Finding]bool{}
+	for _, sample := range result.Groups {
+		logins += len(sample.Logins)
+		placements, found := c.place(ctx, result, sample, in.signs.region)
+		for _, group := range placements {
+			found = append(found, c.checkGroup(ctx, in.trust, result, group)...)
+		}
+		for _, finding := range append(found, c.checkConnectToken(sample.Spec())...) {
+			if !seen[finding] {
+				seen[finding], findings = true, append(findings, finding)
 			}
 		}
 	}
 	switch {
 	case logins == 0:
 		findings = append(findings, Job.found(Info, LoginNotMade, "no service or task wants a Consul token", "if a task needs one, add `consul {}` to it"))
-	case t.methods == nil:
-		findings = append(findings, t.unseen)
+	case in.methods == nil && in.unseen.Code != "":
+		findings = append(findings, in.unseen)
+	}
+	return findings
+}
+
+// place plans a group on each node that could run it, if its names depend on the
+// node. It returns one plan for each set of names, and a finding for each refusal.
+func (c *checker) place(ctx context.Context, result jobplan.Result, sample jobplan.Group, region string) (placements []jobplan.Group, findings []Finding) {
+	if !result.NodeIsSample() || !sample.DependsOnNode() || !c.nomad.accepted() {
+		return []jobplan.Group{sample}, nil
+	}
+	nodes, err := c.nomad.readyNodes(ctx, region)
+	if err != nil {
+		return []jobplan.Group{sample}, []Finding{c.nomad.unchecked("the names that real nodes give", "node:read", err)}
+	}
+	nodes = sample.Candidates(nodes)
+	if len(nodes) == 0 {
+		return []jobplan.Group{sample}, nil
+	}
+	planned, refusedOn := map[string]bool{}, map[string][]string{}
+	for _, node := range nodes {
+		group, err := result.On(sample, node)
+		if err != nil {
+			for refusal := range strings.SplitSeq(err.Error(), "\n") {
+				refusedOn[refusal] = append(refusedOn[refusal], node.Name)
+			}
+		} else if names := quoted(mapped(group.Logins, func(login hooks.Login) string { return login.Name })); !planned[names] {
+			planned[names], placements = true, append(placements, group)
+		}
+	}
+	for _, refusal := range slices.Sorted(maps.Keys(refusedOn)) {
+		finding := nameRefused(fmt.Sprintf("on %d of the %s that could run it (%s): %s", len(refusedOn[refusal]), count(len(nodes), "node"), firstFew(refusedOn[refusal]), refusal))
+		finding.Fix = "give those nodes the value, keep the job off them with a constraint, or " + finding.Fix
+		findings = append(findings, finding)
+	}
+	return placements, findings
+}
+
+func (c *checker) checkGroup(ctx context.Context, t trust, result jobplan.Result, group jobplan.Group) (findings []Finding) {
+	for _, warning := range group.Warnings {
+		findings = append(findings, Job.found(Warning, PlanWarning, warning, "change the job as the message says; `consulhook plan JOBFILE` shows the names that result"))
+	}
+	// The region is part of the claim "sub".
+	alloc, job := *group.Alloc, *group.Alloc.Job
+	alloc.Job, job.Region = &job, new(cmp.Or(t.signs.region, *job.Region))
+	claims, err := widmgr.ClaimsOf(&alloc, mapped(group.Logins, func(login hooks.Login) widmgr.Handle { return login.Handle }), time.Now())
+	if err != nil {
+		return unplanned(err)
+	}
+	tokens, made := make([]*workloadToken, len(group.Logins)), make([]bool, len(group.Logins))
+	for i, implicit := range result.Implicit(group) {
+		login := group.Logins[i]
+		found := []Finding{noLogin(login.Kind)}
+		if made[i] = t.signs.complete(&claims[i], login.Kind, implicit); made[i] {
+			tokens[i], found = c.checkLogin(ctx, t, group, login, claims[i])
+		}
+		findings = append(findings, about(fmt.Sprintf("%s in group %q", login.Key(), alloc.TaskGroup), found)...)
+	}
+	for _, templates := range jobplan.TemplatesOf(group.Spec()) {
+		task := taskTemplates{Templates: templates, nomadVersion: cmp.Or(result.Node.Attributes["nomad.version"], c.nomad.agent.Version.Version)}
+		login := group.TaskLogin(templates.Task)
+		if login >= 0 {
+			task.hasIdentity, task.token = made[login], tokens[login]
+		}
+		found := c.checkTemplates(ctx, task)
+		for i := range found {
+			if found[i].Code == TemplateNoToken && login >= 0 {
+				found[i].Fix = addDefaultIdentity(widmgr.KindTask)
+			}
+		}
+		findings = append(findings, about(fmt.Sprintf("task %q in group %q", templates.Task, alloc.TaskGroup), found)...)
 	}
 	return findings
 }
@@ -65,40 +146,76 @@ func unplanned(err error) []Finding {
 	if _, refused := errors.AsType[*hooks.NameError](err); !refused {
 		return []Finding{Job.found(Error, JobInvalid, err.Error(), "correct the job file or its variables, until `consulhook plan JOBFILE` accepts it")}
 	}
-	return mapped(strings.Split(err.Error(), "\n"), func(refusal string) Finding {
-		return Job.found(Error, NameRefused, refusal, "rename the service or define its variables: "+consultoken.CauseBindName.Explain().Fix)
-	})
+	return mapped(strings.Split(err.Error(), "\n"), nameRefused)
 }
 
-func (t trust) checkLogin(login hooks.Login, claims widmgr.Claims, implicit bool) (findings []Finding) {
-	if identity, known := t.signs.defaults[login.Kind]; implicit && known {
+func nameRefused(refusal string) Finding {
+	return Job.found(Error, NameRefused, refusal, `rename the service or define its variables, so that the name has only letters, digits and "-", with a letter or digit at each end`)
+}
+
+// complete puts in the claims what the servers' settings decide. It returns
+// false if the identity is implicit, and the servers have no default for it.
+func (s signing) complete(claims *widmgr.Claims, kind widmgr.Kind, implicit bool) bool {
+	if identity, known := s.defaults[kind]; implicit && known {
 		if identity == nil {
-			return []Finding{noLogin(login.Kind)}
+			return false
 		}
 		claims.Audience, claims.Expiry = identity.Audience, nil
 		if identity.TTL > 0 {
 			claims.Expiry = jwt.NewNumericDate(claims.IssuedAt.Time().Add(identity.TTL))
 		}
 	}
-	if t.signs.issuer != nil {
-		claims.Issuer = *t.signs.issuer
+	if s.issuer != nil {
+		claims.Issuer = *s.issuer
 	}
+	return true
+}
+
+// checkLogin returns a nil token if the login would be refused, or cannot be predicted.
+func (c *checker) checkLogin(ctx context.Context, t trust, group jobplan.Group, login hooks.Login, claims widmgr.Claims) (token *workloadToken, findings []Finding) {
 	switch m := t.methods[login.Kind]; {
 	case m == nil:
 	case login.Cluster != consultoken.DefaultCluster:
-		findings = append(findings, Job.found(Info, NotChecked,
-			fmt.Sprintf("not checked, as it logs in to Consul cluster %q and doctor knows only the default one", login.Cluster),
-			"to check it, run doctor against that cluster, on a copy of the job without the cluster setting"))
+		findings = append(findings, Job.notChecked("doctor knows only the default Consul cluster", fmt.Sprintf("its login to cluster %q", login.Cluster),
+			"run doctor against that cluster, on a copy of the job without the cluster setting"))
 	default:
-		findings = append(findings, m.predict(login, claims))
+		var prediction Finding
+		token, prediction = m.predict(login, claims, c.consul.datacenter())
+		findings = append(findings, prediction)
+		if token != nil && login.Kind == widmgr.KindService {
+			findings = c.checkService(ctx, login, serviceOf(group.Spec(), login), *token, prediction)
+		}
 	}
 	if claims.Expiry == nil {
 		findings = append(findings, Job.explained(Warning, consultoken.CauseJWTExpired, "that happens 210 s after signing, as the identity has no ttl, and any later login fails"))
 	}
-	if login.Kind == widmgr.KindService && login.Name != login.Workload {
+	if login.Kind == widmgr.KindService && login.Name != login.Workload && !c.nomad.behindProxy {
 		findings = append(findings, interpolated(login))
 	}
-	return findings
+	return token, findings
+}
+
+// checkService checks what a service needs of the token that its login would get.
+func (c *checker) checkService(ctx context.Context, login hooks.Login, service *api.Service, token workloadToken, allowed Finding) []Finding {
+	rules, err := c.consul.rulesOf(ctx, token.grants, token.datacenter)
+	switch {
+	case err != nil:
+		return []Finding{allowed, c.consul.unchecked("what the token would be allowed", "acl:read", err)}
+	case rules.Allows("service", login.Name, "write"):
+		return append([]Finding{allowed}, c.checkConnect(ctx, service.Connect, token, rules)...)
+	case rules.Incomplete:
+		return []Finding{allowed, Job.notChecked(opaquePolicy, fmt.Sprintf("whether it can register %q", login.Name), "bind a service identity")}
+	}
+	return []Finding{Job.found(Error, LoginWrongName, fmt.Sprintf("%s, which cannot register %q", allowed.Message, login.Name), wrongNameFix(login, token))}
+}
+
+func wrongNameFix(login hooks.Login, token workloadToken) string {
+	if login.Name != strings.ToLower(login.Name) {
+		return "write the service's name in lower case"
+	}
+	bind := workloadauth.ServiceRule(token.method)
+	bind.Selector = token.selector
+	return "run " + createRule(bind)
 }
 
 func noLogin(kind widmgr.Kind) Finding {
@@ -111,107 +228,8 @@ func noLogin(kind widmgr.Kind) Finding {
 }
 
 func interpolated(login hooks.Login) Finding {
-	who := "stock Nomad registers it"
-	if login.Task != "" {
-		who = "Nomad, stock or with the hook, registers it"
-	}
 	return Job.found(Warning, InterpolatedName,
-		fmt.Sprintf("its name %q is interpolated, so %s with the agent's token in place of its own", login.Workload, who),
-		fmt.Sprintf("give the Nomad clients' Consul token `service %q { policy = \"write\" }`, or write the name out, if need be through an HCL variable", login.Name))
+		fmt.Sprintf("its name %q is interpolated, so stock Nomad registers it with the agent's token in place of its own", login.Workload),
+		fmt.Sprintf("put `consulhook proxy` between Nomad and Consul, or give the Nomad clients' Consul token `service %q { policy = \"write\" }`, "+
+			"or write the name out, if need be through an HCL variable", login.Name))
 }
-
-// predict follows the steps of Consul's login.
-func (m *method) predict(login hooks.Login, claims widmgr.Claims) Finding {
-	const refused = "the login would be refused"
-	if m.fatal != nil {
-		return m.fatal.about(refused)
-	}
-	if finding, wrong := m.refusesAudience(claims.Audience); wrong {
-		return finding.about(refused)
-	}
-	seen, err := mapClaims(m.config, claims)
-	if err != nil {
-		return Job.found(Error, ClaimMappings, err.Error(), m.edit("move that mapping")).about(refused)
-	}
-	var gets, absent, creations, unmatched []string
-	ownName, opaque := false, false
-	for _, r := range m.rules {
-		if !r.matches(seen) {
-			unmatched = append(unmatched, "`"+r.Selector+"`")
-			continue
-		}
-		name, err := r.boundName(m.config, seen)
-		if err != nil {
-			return Job.explained(Error, consultoken.CauseBindName, fmt.Sprintf("rule %s (%s): %v", r.ID, r, err)).about(refused)
-		}
-		target := r.target(name)
-		if existing, looked := m.existing[r.BindType]; looked && !existing[strings.ToLower(name)] {
-			absent, creations = append(absent, target), append(creations, createTarget(r.BindType, name))
-			continue
-		}
-		gets = append(gets, target)
-		ownName = ownName || r.BindType == api.BindingRuleBindTypeService && name == login.Name
-		opaque = opaque || r.BindType != api.BindingRuleBindTypeService && r.BindType != api.BindingRuleBindTypeNode
-	}
-	why, create := consultoken.CauseNoBinding.Explain().Why, "run "+strings.Join(distinct(creations), " and ")
-	switch {
-	case len(gets) == 0 && len(absent) > 0:
-		return Job.found(Error, RoleMissing, fmt.Sprintf("%s: Consul has no %s", why, strings.Join(distinct(absent), " and no ")), create).about(refused)
-	case len(gets) == 0:
-		return Job.found(Error, NoRuleMatches, fmt.Sprintf("%s: it has %s, and %s", why, seen, m.noneMatches(unmatched)),
-			"change the job to fit a selector; or, to admit it as it is, run "+createRule(m.ruleFor(login.Kind, seen))).about(refused)
-	}
-	message := "its token would get " + strings.Join(distinct(gets), ", ")
-	switch {
-	case login.Kind == widmgr.KindService && !ownName && !opaque:
-		fix := "run " + createRule(m.ruleFor(login.Kind, seen))
-		if login.Name != strings.ToLower(login.Name) {
-			fix = "write the service's name in lower case"
-		}
-		return Job.found(Warning, LoginWrongName, fmt.Sprintf("%s, which cannot register %q", message, login.Name), fix)
-	case len(absent) > 0:
-		return Job.found(Info, LoginAllowed, message+"; Consul skips the missing "+strings.Join(distinct(absent), ", "), "if the token needs that too, "+create)
-	}
-	return Job.found(Info, LoginAllowed, message, NoFix)
-}
-
-func (m *method) noneMatches(selectors []string) string {
-	if len(selectors) == 0 {
-		return m.String() + " has no binding rule"
-	}
-	return fmt.Sprintf("no selector of %s matches that: %s", m, strings.Join(distinct(selectors), ", "))
-}
-
-// ruleFor is the usual rule, narrowed so that it undoes no limit on other workloads.
-func (m *method) ruleFor(kind widmgr.Kind, seen fields) *api.ACLBindingRule {
-	usual := workloadauth.TaskRule(m.name)
-	if kind == widmgr.KindService {
-		usual = workloadauth.ServiceRule(m.name)
-	}
-	for _, name := range []string{"nomad_namespace", "nomad_service"} {
-		if value, mapped := seen.Values[name]; mapped {
-			usual.Selector += fmt.Sprintf(" and %s.%s == %q", valueFamily, name, value)
-		}
-	}
-	return usual
-}
-
-// target names what the rule gives a token.
-func (r rule) target(name string) string {
-	switch {
-	case r.BindType == api.BindingRuleBindTypeService || r.BindType == api.BindingRuleBindTypeNode:
-		return fmt.Sprintf("%s identity %q", r.BindType, name)
-	case r.BindType == api.BindingRuleBindTypeTemplatedPolicy && r.BindVars != nil:
-		return fmt.Sprintf("%s %q for %q", r.BindType, r.BindName, name)
-	}
-	return fmt.Sprintf("%s %q", r.BindType, name)
-}
-
-func createTarget(bindType api.BindingRuleBindType, name string) string {
-	if bindType == api.BindingRuleBindTypePolicy {
-		return fmt.Sprintf("`consul acl policy create -name %s -rules @FILE`", word(name))
-	}
-	return fmt.Sprintf("`consul acl role create -name %s -policy-name POLICY`, with the policy that the workload needs", word(name))
-}
-
-func distinct(texts []string) []string { return slices.Compact(slices.Sorted(slices.Values(texts))) }

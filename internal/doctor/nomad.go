@@ -1,12 +1,16 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
+	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -23,13 +27,22 @@ const oldestNomad = "1.7"
 type nomadSide struct {
 	side
 	client *nomad.Client
-	// consul is the agent's block for its default cluster, if the token may read it.
-	consul *consulBlock
-	signs  signing
+	// agent is zero if the token may not read it.
+	agent agentConfig
+	// nodeID is empty unless the agent is a client.
+	nodeID string
+	// behindProxy is set if the agent reaches Consul through `consulhook proxy`.
+	behindProxy bool
+	signs       signing
+	nodesIn     memo[string, []*api.Node]
 }
 
 // signing is what is known of the JWTs that Nomad signs.
 type signing struct {
+	// region is empty if it is not known.
+	region string
+	// guardedAt is the agent's address, if its HTTP API demands a client certificate.
+	guardedAt string
 	// keys is empty if Nomad gave none.
 	keys jwks.Keys
 	// issuer is nil if it is not known, and empty if Nomad sets none.
@@ -43,7 +56,37 @@ type defaultIdentity struct {
 	TTL      time.Duration
 }
 
+type agentConfig struct {
+	Region  string
+	Version struct{ Version string }
+	Server  struct{ Enabled bool }
+	Client  struct {
+		Enabled bool
+		Options map[string]string
+	}
+	TLSConfig struct{ EnableHTTP, VerifyHTTPSClient bool }
+	Consuls   []consulBlock
+}
+
+// consul returns the block for the default cluster, or nil.
+func (a agentConfig) consul() *consulBlock {
+	if index := slices.IndexFunc(a.Consuls, func(block consulBlock) bool { return block.Name == consultoken.DefaultCluster }); index >= 0 {
+		return &a.Consuls[index]
+	}
+	return nil
+}
+
+// looksForConsul is false for a client that is set to run without Consul.
+func (a agentConfig) looksForConsul() bool {
+	return !slices.Contains(strings.Split(strings.ReplaceAll(a.Client.Options["fingerprint.denylist"], " ", ""), ","), "consul")
+}
+
 type consulBlock struct {
+	Addr      string
+	EnableSSL bool
+	Timeout   time.Duration
+	// Token is empty, or a word that Nomad puts in its place.
+	Token                                             string
 	Name                                              string
 	ServiceIdentity, TaskIdentity                     *defaultIdentity
 	ServiceIdentityAuthMethod, TaskIdentityAuthMethod string
@@ -99,7 +142,7 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 	case token.AccessorID == "anonymous":
 		return holder{standing: anonymous}, nil
 	case err == nil:
-		return holder{valid, token.AccessorID, describe(token.AccessorID, token.ExpirationTime, "type "+token.Type,
+		return holder{standing: valid, accessor: token.AccessorID, description: describe(token.AccessorID, token.ExpirationTime, "type "+token.Type,
 			grant("policies", token.Policies, strings.Clone),
 			grant("roles", token.Roles, func(role *api.ACLTokenRoleLink) string { return role.Name }),
 		)}, nil
@@ -136,35 +179,39 @@ func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Sec
 }
 
 func (n *nomadSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
-	tokens, err := nomad.Get[[]listedToken](ctx, n.client, "/v1/acl/tokens", api.QueryOptions{AuthToken: secret.Reveal()})
-	return mapped(tokens, listedToken.accessor), err
+	tokens, err := nomad.Get[[]api.ACLTokenListStub](ctx, n.client, "/v1/acl/tokens", api.QueryOptions{AuthToken: secret.Reveal()})
+	return mapped(tokens, func(token api.ACLTokenListStub) string { return token.AccessorID }), err
 }
 
 func (n *nomadSide) readAgent(ctx context.Context) []Finding {
 	if !n.accepted() {
 		return nil
 	}
-	agent, err := nomad.Get[struct {
-		Config struct {
-			Version struct{ Version string }
-			Server  struct{ Enabled bool }
-			Consuls []consulBlock
-		}
+	self, err := nomad.Get[struct {
+		Config agentConfig
+		Stats  map[string]map[string]string
 	}](ctx, n.client, "/v1/agent/self", api.QueryOptions{})
 	if err != nil {
-		return []Finding{n.unchecked("Nomad's version, default identities and auth method names", "agent:read", err)}
+		return []Finding{n.unchecked("Nomad's version, default identities, auth method names and Consul address", "agent:read", err)}
 	}
-	findings := []Finding{n.checkVersion(agent.Config.Version.Version, oldestNomad, "workload identities for Consul")}
-	index := slices.IndexFunc(agent.Config.Consuls, func(block consulBlock) bool { return block.Name == consultoken.DefaultCluster })
-	if index < 0 {
+	n.agent, n.signs.region = self.Config, cmp.Or(os.Getenv("NOMAD_REGION"), self.Config.Region)
+	n.nodeID = self.Stats["client"]["node_id"]
+	if n.agent.TLSConfig.EnableHTTP && n.agent.TLSConfig.VerifyHTTPSClient {
+		n.signs.guardedAt = strings.TrimSuffix(n.endpoint.url, "/")
+	}
+	findings := append([]Finding{n.checkVersion(n.agent.Version.Version, oldestNomad, "workload identities for Consul")}, n.checkProxy(ctx)...)
+	block := n.agent.consul()
+	switch {
+	case block == nil:
 		return findings
+	case !n.agent.Server.Enabled:
+		return append(findings, Nomad.notChecked("the agent is no server", "the default identities", "set NOMAD_ADDR to a server's address"))
+	case n.signs.region != n.agent.Region:
+		return append(findings, Nomad.notChecked("the agent is not in NOMAD_REGION", "the default identities", "set NOMAD_ADDR to a server of that region"))
+	case !n.agent.Client.Enabled:
+		findings = append(findings, Nomad.notChecked("the agent is no client", "the clients' Consul address, timeout and auth method names", "run doctor on a client, against its agent"))
 	}
-	n.consul = &agent.Config.Consuls[index]
-	if !agent.Config.Server.Enabled {
-		return append(findings, Nomad.found(Info, NotChecked,
-			"not checked, as the agent is no server: the default identities", "to check that too, set NOMAD_ADDR to a server's address"))
-	}
-	n.signs.defaults = map[widmgr.Kind]*defaultIdentity{widmgr.KindService: n.consul.ServiceIdentity, widmgr.KindTask: n.consul.TaskIdentity}
+	n.signs.defaults = map[widmgr.Kind]*defaultIdentity{widmgr.KindService: block.ServiceIdentity, widmgr.KindTask: block.TaskIdentity}
 	for _, kind := range kinds {
 		if n.signs.defaults[kind] == nil {
 			findings = append(findings, Nomad.found(Warning, NoDefaultIdentity,
@@ -189,10 +236,54 @@ func (n *nomadSide) readKeys(ctx context.Context) []Finding {
 }
 
 func (n *nomadSide) readIssuer(ctx context.Context) []Finding {
-	discovery, err := nomad.Get[jwks.Discovery](ctx, n.client, jwks.DiscoveryPath, api.QueryOptions{})
+	n.signs.issuer = issuerOf(ctx, n.client)
+	return nil
+}
+
+// issuerOf returns nil if Nomad does not say.
+func issuerOf(ctx context.Context, client *nomad.Client) *string {
+	discovery, err := nomad.Get[jwks.Discovery](ctx, client, jwks.DiscoveryPath, api.QueryOptions{})
 	// Nomad serves the document only if it has an oidc_issuer.
 	if err == nil || nomad.Status(err) == http.StatusNotFound {
-		n.signs.issuer = &discovery.Issuer
+		return &discovery.Issuer
 	}
 	return nil
+}
+
+func (n *nomadSide) knownElsewhere(context.Context) []Finding { return nil }
+
+// readyNodes returns the clients of a region that are up. An empty region is the one that is asked by default.
+func (n *nomadSide) readyNodes(ctx context.Context, region string) ([]*api.Node, error) {
+	return n.nodesIn.get(region, func() ([]*api.Node, error) {
+		client := n.client.In(region)
+		stubs, err := nomad.List[api.NodeListStub](ctx, client, "/v1/nodes")
+		if err != nil {
+			return nil, err
+		}
+		var ids []string
+		for _, stub := range stubs {
+			if stub.Status == api.NodeStatusReady {
+				ids = append(ids, stub.ID)
+			}
+		}
+		return readEach[api.Node](ctx, client, "node", "/v1/node/", ids, func() {})
+	})
+}
+
+// readEach reads things by their IDs, in order, and leaves out those that are gone.
+func readEach[T any](ctx context.Context, client *nomad.Client, thing, path string, ids []string, step func()) ([]*T, error) {
+	var mu sync.Mutex
+	byID := make(map[string]*T, len(ids))
+	err := request.ForEach(ctx, ids, func(ctx context.Context, id string) error {
+		defer step()
+		read, err := nomad.Get[*T](ctx, client, path+url.PathEscape(id), api.QueryOptions{Namespace: api.AllNamespacesNamespace})
+		if nomad.NotFound(err, thing) {
+			return nil
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		byID[id] = read
+		return err
+	})
+	return slices.DeleteFunc(mapped(ids, func(id string) *T { return byID[id] }), func(read *T) bool { return read == nil }), err
 }

@@ -8,8 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/mod/semver"
-
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/nomad"
 )
@@ -23,6 +21,8 @@ type server interface {
 	// identify fails only if the system gave no verdict on the token.
 	identify(ctx context.Context, token consultoken.Secret) (holder, error)
 	accessors(ctx context.Context, token consultoken.Secret) ([]string, error)
+	// knownElsewhere looks for an unknown token in the system's other locations.
+	knownElsewhere(ctx context.Context) []Finding
 }
 
 // standing is a system's verdict on a token.
@@ -44,6 +44,8 @@ type holder struct {
 	standing
 	accessor    string
 	description string
+	// local is set for a Consul token that is valid in one datacenter only.
+	local bool
 }
 
 // side is one system, and what the first round learned of it.
@@ -192,6 +194,7 @@ func (s *side) explainUnknown(ctx context.Context, other *side) []Finding {
 				source+" holds a token's accessor ID, which only names the token, in place of its secret ID",
 				fmt.Sprintf("put the secret ID in %s; an administrator sees it with %s", source, s.showToken()))}
 		},
+		s.knownElsewhere,
 		func(context.Context) []Finding {
 			finding := s.system.explained(Error, consultoken.CauseTokenNotFound, "it comes from "+source)
 			finding.Fix += fmt.Sprintf("; to learn whether the present value is an accessor ID, run doctor with --%s-lookup-token-file", s.system)
@@ -224,7 +227,7 @@ func (s *side) isAccessor(ctx context.Context) bool {
 
 func (s *side) checkVersion(version, oldest, lacks string) Finding {
 	message := fmt.Sprintf("the agent runs %s %s", s.system.title(), version)
-	if v := "v" + strings.TrimPrefix(version, "v"); semver.IsValid(v) && semver.Compare(semver.MajorMinor(v), "v"+oldest) < 0 {
+	if nomad.Before(version, oldest) {
 		return s.system.found(Error, VersionTooOld, message+", which has no "+lacks, fmt.Sprintf("upgrade to %s %s or later", s.system.title(), oldest))
 	}
 	return s.system.found(Info, Version, message, NoFix)
@@ -232,11 +235,16 @@ func (s *side) checkVersion(version, oldest, lacks string) Finding {
 
 // describe says what a token has been given.
 func describe(accessor string, expires *time.Time, grants ...string) string {
-	parts := append([]string{"accessor " + accessor}, slices.DeleteFunc(grants, func(grant string) bool { return grant == "" })...)
+	description := joinSet(append([]string{"accessor " + accessor}, grants...)...)
 	if expires != nil && !expires.IsZero() {
-		parts = append(parts, "expires "+expires.UTC().Format(time.RFC3339))
+		description += "; expires " + expires.UTC().Format(time.RFC3339)
 	}
-	return strings.Join(parts, "; ")
+	return description
+}
+
+// joinSet joins the parts that are not empty.
+func joinSet(parts ...string) string {
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")
 }
 
 // grant is empty if there are no items.

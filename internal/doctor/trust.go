@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -12,7 +13,6 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -22,6 +22,8 @@ var kinds = []widmgr.Kind{widmgr.KindService, widmgr.KindTask}
 // trust is both sides of a login: what Nomad signs, and what Consul makes of it.
 type trust struct {
 	signs signing
+	// names are those of the auth methods that Nomad logs in with.
+	names map[widmgr.Kind]string
 	// methods is nil if Consul did not show them.
 	methods map[widmgr.Kind]*method
 	// unseen is then why not.
@@ -36,58 +38,62 @@ type method struct {
 	config workloadauth.JWTConfig
 	rules  []rule
 	// existing holds the roles and policies by their lower-case names, as Consul finds them.
-	existing map[api.BindingRuleBindType]map[string]bool
+	existing map[api.BindingRuleBindType]map[string]aclObject
 	// fatal is why it refuses every login, if it does.
 	fatal *Finding
 }
 
 func (m *method) String() string { return fmt.Sprintf("auth method %q", m.name) }
 
-// edit says how to change a field of the method's Config.
+func (m *method) isJWT() bool { return m.stored != nil && m.stored.Type == "jwt" }
+
+// edit says how to change a field of the method's Config. The command keeps the method's other fields.
 func (m *method) edit(change string) string {
 	return fmt.Sprintf("%s in the Config that `consul acl auth-method read -name %s` shows, and write it back with `consul acl auth-method update -name %[2]s -config @FILE`", change, word(m.name))
 }
 
 func methodNames(nomad *nomadSide, options Options) map[widmgr.Kind]string {
-	block := cmp.Or(nomad.consul, &consulBlock{})
+	block := cmp.Or(nomad.agent.consul(), &consulBlock{})
 	return map[widmgr.Kind]string{
 		widmgr.KindService: cmp.Or(options.ServiceAuthMethod, block.ServiceIdentityAuthMethod, hooks.DefaultAuthMethod),
 		widmgr.KindTask:    cmp.Or(options.TaskAuthMethod, block.TaskIdentityAuthMethod, hooks.DefaultAuthMethod),
 	}
 }
 
-func readTrust(ctx context.Context, consul *consulSide, nomad *nomadSide, options Options) (trust, []Finding) {
-	t := trust{signs: nomad.signs}
-	t.unseen = Job.found(Info, NotChecked, "not checked, as Consul's binding rules could not be read: what each login would get", "follow the fixes for Consul, and run doctor again")
-	if !consul.accepted() || consul.holder.standing == aclsOff {
-		return t, nil
+// readTrust fills in c.trust, and returns what is wrong with the auth methods.
+func (c *checker) readTrust(ctx context.Context, options Options) []Finding {
+	t := &c.trust
+	t.signs, t.names = c.nomad.signs, methodNames(c.nomad, options)
+	t.unseen = Job.notChecked("Consul's binding rules could not be read", "what each login would get", "follow the fixes for Consul")
+	if !c.consul.accepted() || c.consul.holder.standing == aclsOff {
+		return nil
 	}
-	names, byName := methodNames(nomad, options), map[string]*method{}
-	for _, name := range names {
+	byName := map[string]*method{}
+	for _, name := range t.names {
 		byName[name] = &method{name: name}
 	}
 	methods := slices.SortedFunc(maps.Values(byName), func(a, b *method) int { return cmp.Compare(a.name, b.name) })
 	for _, m := range methods {
-		if err := consul.readMethod(ctx, m, options.PlanJob != nil); err != nil {
+		if err := c.consul.readMethod(ctx, m); err != nil {
 			if Consul.denied(err) {
-				t.unseen = consul.lacks("what each login would get", "acl:read")
+				t.unseen = c.consul.lacks("what each login would get", "acl:read")
 				t.unseen.System = Job
 			}
-			return t, []Finding{consul.unchecked("the auth method and its binding rules", "acl:read", err)}
+			return []Finding{c.consul.unchecked("the auth method and its binding rules", "acl:read", err)}
 		}
 	}
 	t.methods = map[widmgr.Kind]*method{}
-	for kind, name := range names {
+	for kind, name := range t.names {
 		t.methods[kind] = byName[name]
 	}
-	return t, together(ctx, mapped(methods, func(m *method) func(context.Context) []Finding {
-		return func(ctx context.Context) []Finding { return t.checkMethod(ctx, m, nomad.consul) }
+	return together(ctx, mapped(methods, func(m *method) func(context.Context) []Finding {
+		return func(ctx context.Context) []Finding { return t.checkMethod(ctx, m, c.nomad) }
 	})...)
 }
 
-func (c *consulSide) readMethod(ctx context.Context, m *method, withTargets bool) (err error) {
+func (c *consulSide) readMethod(ctx context.Context, m *method) (err error) {
 	m.stored, err = c.client.AuthMethod(ctx, m.name)
-	if err != nil || m.stored == nil || m.stored.Type != "jwt" {
+	if err != nil || !m.isJWT() {
 		return err
 	}
 	if m.config, err = workloadauth.ConfigOf(m.stored); err != nil {
@@ -98,37 +104,50 @@ func (c *consulSide) readMethod(ctx context.Context, m *method, withTargets bool
 		return err
 	}
 	slices.SortFunc(rules, func(a, b *api.ACLBindingRule) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
-	m.rules, m.existing = mapped(rules, newRule), map[api.BindingRuleBindType]map[string]bool{}
-	for bindType, path := range map[api.BindingRuleBindType]string{api.BindingRuleBindTypeRole: "/v1/acl/roles", api.BindingRuleBindTypePolicy: "/v1/acl/policies"} {
-		if !withTargets || !slices.ContainsFunc(m.rules, func(r rule) bool { return r.BindType == bindType }) {
+	m.rules, m.existing = mapped(rules, newRule), map[api.BindingRuleBindType]map[string]aclObject{}
+	for _, r := range m.rules {
+		if listPaths[r.BindType] == "" {
 			continue
 		}
-		targets, err := consul.Get[[]struct{ Name string }](ctx, c.client, path)
-		if err != nil {
+		if m.existing[r.BindType], err = c.byName(ctx, r.BindType); err != nil {
 			return err
-		}
-		m.existing[bindType] = map[string]bool{}
-		for _, target := range targets {
-			m.existing[bindType][strings.ToLower(target.Name)] = true
 		}
 	}
 	return nil
 }
 
-func (t trust) checkMethod(ctx context.Context, m *method, agent *consulBlock) []Finding {
-	if m.stored == nil || m.stored.Type != "jwt" {
-		evidence := fmt.Sprintf("Nomad logs in with %q", m.name)
-		if m.stored != nil {
-			evidence += fmt.Sprintf(", whose type is %q where it must be \"jwt\"", m.stored.Type)
-		}
-		m.fatal = new(Consul.explained(Error, consultoken.CauseAuthMethodMissing, evidence))
-		return []Finding{*m.fatal}
+func (t trust) missing(m *method) Finding {
+	evidence := fmt.Sprintf("Nomad logs in with %q", m.name)
+	if m.stored != nil {
+		evidence += fmt.Sprintf(", whose type is %q where it must be \"jwt\"", m.stored.Type)
 	}
+	finding := Consul.explained(Error, consultoken.CauseAuthMethodMissing, evidence)
+	if flag := m.bootstrapFlag(); flag != "" {
+		finding.Fix += "; bootstrap needs" + flag + " for this name"
+	}
+	if t.signs.guardedAt != "" {
+		finding.Fix += "; a URL of this Nomad agent will not do: " + clientCertificateFix(m.bootstrapFlag())
+	}
+	return finding
+}
+
+// checkSigner checks that the method trusts who signs. If it does not, that is fatal.
+func (t trust) checkSigner(ctx context.Context, m *method) []Finding {
 	findings := slices.Concat(t.checkKeys(ctx, m), t.checkIssuer(m))
-	if index := slices.IndexFunc(findings, func(f Finding) bool { return f.Level == Error }); index >= 0 {
+	m.fatal = nil
+	if index := slices.IndexFunc(findings, isError); index >= 0 {
 		m.fatal = new(findings[index])
 	}
-	findings = slices.Concat(findings, t.checkAudiences(m), m.checkMappings(), m.checkTTL(agent), m.checkRules())
+	return findings
+}
+
+func (t trust) checkMethod(ctx context.Context, m *method, nomad *nomadSide) []Finding {
+	if !m.isJWT() {
+		m.fatal = new(t.missing(m))
+		return []Finding{*m.fatal}
+	}
+	findings := t.checkSigner(ctx, m)
+	findings = slices.Concat(findings, t.checkAudiences(m), m.checkMappings(), m.checkTTL(nomad), m.checkRules())
 	if len(findings) == 0 {
 		findings = append(findings, Consul.found(Info, Trusted,
 			fmt.Sprintf("%s trusts Nomad's keys, takes the audiences %s, and has %s", m, quoted(m.config.BoundAudiences), count(len(m.rules), "binding rule")), NoFix))
@@ -174,15 +193,23 @@ func (m *method) refusesAudience(signed []string) (Finding, bool) {
 }
 
 // checkTTL spares the method of `consulhook exec`, which replaces its tokens in time.
-func (m *method) checkTTL(agent *consulBlock) []Finding {
-	nomadUses := agent != nil && (agent.ServiceIdentityAuthMethod == m.name || agent.TaskIdentityAuthMethod == m.name)
-	if m.stored.MaxTokenTTL == 0 || strings.HasSuffix(m.name, "-exec") && !nomadUses {
+func (m *method) checkTTL(nomad *nomadSide) []Finding {
+	block := nomad.agent.consul()
+	nomadUses := block != nil && (block.ServiceIdentityAuthMethod == m.name || block.TaskIdentityAuthMethod == m.name)
+	if m.stored.MaxTokenTTL == 0 || strings.HasSuffix(m.name, workloadauth.ExecSuffix) && !nomadUses {
 		return nil
 	}
-	return []Finding{Consul.found(Warning, MaxTokenTTL,
+	level := Warning
+	if nomad.behindProxy {
+		level = Info
+	}
+	// Consul's command cannot unset the field, and writing a method replaces all of it.
+	const send = `printf 'X-Consul-Token: %%s' "$CONSUL_HTTP_TOKEN" | curl -fsS -H @- CONSUL_URL%s`
+	curl := fmt.Sprintf(send, word("/v1/acl/auth-method/"+url.PathEscape(m.name)))
+	return []Finding{Consul.found(level, MaxTokenTTL,
 		fmt.Sprintf("%s has a MaxTokenTTL of %s, and stock Nomad never replaces a token: after that time tasks get 403s, and services can no longer be updated or removed", m, m.stored.MaxTokenTTL),
-		fmt.Sprintf("unless every Nomad client runs the hook, save the Config that `consul acl auth-method read -name %s` shows as config.json, and run "+
-			"`consul acl auth-method create -name %[1]s -type jwt -token-locality %s -config @config.json`, which keeps its rules and tokens", word(m.name), word(cmp.Or(m.stored.TokenLocality, "local"))))}
+		fmt.Sprintf("unless every Nomad client uses the proxy or the hook, save the whole method with `%s -o method.json`, delete only MaxTokenTTL from that file, "+
+			"and write it back with `%[1]s -X PUT --data @method.json`, which keeps its other fields, its rules and its tokens", curl))}
 }
 
 // signedClaims are all that a JWT for Consul may hold.
@@ -227,7 +254,7 @@ func (m *method) checkMappings() (findings []Finding) {
 func (m *method) checkRules() (findings []Finding) {
 	if len(m.rules) == 0 {
 		return []Finding{Consul.found(Error, BindingRulesMissing, fmt.Sprintf("%s has no binding rule, so it refuses every login", m),
-			fmt.Sprintf("run %s and %s", createRule(workloadauth.ServiceRule(m.name)), createRule(workloadauth.TaskRule(m.name))))}
+			fmt.Sprintf("run %s and %s", createRule(workloadauth.ServiceRule(m.name)), createRule(m.owner().TaskRule(m.name))))}
 	}
 	first := map[string]string{}
 	for _, r := range m.rules {

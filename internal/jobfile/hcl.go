@@ -33,6 +33,10 @@ type Variables struct {
 	// Values are name=value, as -var takes them.
 	Values []string
 	Files  []string
+	// Lenient is Nomad's -hcl2-strict=false: a job need not declare them all.
+	Lenient bool
+	// Shared says that they are given to several jobs, so a JSON job may ignore them.
+	Shared bool
 }
 
 // parseHCL leaves the parsing to Nomad: to its program, or else to the server
@@ -52,7 +56,7 @@ func parseHCL(ctx context.Context, path, text string, variables Variables) (*api
 	case err != nil && nomad.Status(err) != http.StatusBadRequest:
 		return nil, fmt.Errorf("the server at NOMAD_ADDR did not parse it (%w), and %w", err, missing)
 	case err != nil:
-		return nil, err
+		return nil, errors.New(strings.ReplaceAll(err.Error(), "<nil>: ", ""))
 	case len(job) > maxParserOutputMiB<<20:
 		return nil, errParserOutput
 	}
@@ -61,8 +65,11 @@ func parseHCL(ctx context.Context, path, text string, variables Variables) (*api
 
 func parseWithProgram(ctx context.Context, parser, path, text string, variables Variables) (*api.Job, error) {
 	args := []string{"job", "run", "-output", "-no-color"}
-	// Nomad's messages name the copies that it is given.
-	originals := []string{"stdin:", filepath.Base(path) + ":"}
+	if variables.Lenient {
+		args = append(args, "-hcl2-strict=false")
+	}
+	// Nomad's messages name the copies that it is given, and "<nil>" where a problem has no place in a file.
+	originals := []string{"stdin:", filepath.Base(Name(path)) + ":", "<nil>: ", ""}
 	if len(variables.Files) > 0 {
 		dir, err := os.MkdirTemp("", "consulhook-vars-")
 		if err != nil {
@@ -133,7 +140,11 @@ func shorten(problems string) string {
 	if len(lines) == 0 {
 		lines = []string{strings.TrimSpace(problems)}
 	}
-	return fmt.Sprintf("%.600s", strings.Join(lines[:min(len(lines), maxProblemLines)], " "))
+	short := fmt.Sprintf("%.600s", strings.Join(lines[:min(len(lines), maxProblemLines)], " "))
+	if strings.Contains(short, "Undefined -var variable") || strings.Contains(short, "Undefined variable;") {
+		short += " To let a job ignore a variable that it does not declare, pass -hcl2-strict=false."
+	}
+	return short
 }
 
 func parseWithServer(ctx context.Context, text string, variables Variables) (json.RawMessage, error) {

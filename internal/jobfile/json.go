@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -15,9 +16,9 @@ import (
 )
 
 // ReadJob reads a job in HCL, or in JSON that is bare or wrapped in {"Job": ...}.
-// The job is as written, with no defaults.
+// The job is as written, with no defaults. The path may be [Stdin].
 func ReadJob(ctx context.Context, path string, variables Variables) (*api.Job, error) {
-	return read(path, func(text string) (*api.Job, error) {
+	return read(Name(path), func() (string, error) { return readText(ctx, path) }, func(text string) (*api.Job, error) {
 		if !strings.EqualFold(filepath.Ext(path), ".json") && !strings.HasPrefix(strings.TrimSpace(text), "{") {
 			return parseHCL(ctx, path, text, variables)
 		}
@@ -26,7 +27,7 @@ func ReadJob(ctx context.Context, path string, variables Variables) (*api.Job, e
 		// HCL has a JSON syntax too, with the names of its blocks as keys.
 		case err != nil && strings.Contains(text, `"job"`) && strings.Contains(text, `"group"`):
 			return parseHCL(ctx, path, text, variables)
-		case err == nil && len(variables.Values)+len(variables.Files) > 0:
+		case err == nil && !variables.Lenient && !variables.Shared && len(variables.Values)+len(variables.Files) > 0:
 			return nil, errors.New("a JSON job has no variables, so -var and -var-file do not apply")
 		}
 		return job, err
@@ -35,7 +36,7 @@ func ReadJob(ctx context.Context, path string, variables Variables) (*api.Job, e
 
 // ReadAllocation reads what `nomad alloc status -json ID` prints.
 func ReadAllocation(path string) (*api.Allocation, error) {
-	return read(path, func(text string) (*api.Allocation, error) {
+	return read(path, file(path), func(text string) (*api.Allocation, error) {
 		alloc, err := decode[api.Allocation](text, "an allocation")
 		if err == nil && (alloc.ID == "" || alloc.Job == nil) {
 			err = errors.New("this JSON is not an allocation: it needs an ID and a Job, as `nomad alloc status -json ID` prints them")
@@ -46,7 +47,7 @@ func ReadAllocation(path string) (*api.Allocation, error) {
 
 // ReadNode reads what `nomad node status -json ID` prints.
 func ReadNode(path string) (*api.Node, error) {
-	return read(path, func(text string) (*api.Node, error) {
+	return read(path, file(path), func(text string) (*api.Node, error) {
 		node, err := decode[api.Node](text, "a node")
 		if err == nil && (node.ID == "" || node.Datacenter == "") {
 			err = errors.New("this JSON is not a node: it needs an ID and a Datacenter, as `nomad node status -json ID` prints them")
@@ -55,8 +56,33 @@ func ReadNode(path string) (*api.Node, error) {
 	})
 }
 
-func read[T api.Job | api.Allocation | api.Node](path string, parse func(text string) (*T, error)) (*T, error) {
-	text, err := textfile.Read(path)
+func file(path string) func() (string, error) {
+	return func() (string, error) { return textfile.Read(path) }
+}
+
+// readText gives up when ctx ends, since standard input or a named pipe may never be closed.
+func readText(ctx context.Context, path string) (string, error) {
+	var text string
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		if path != Stdin {
+			text, err = textfile.Read(path)
+		} else if text, err = textfile.ReadFrom(os.Stdin); err != nil {
+			err = fmt.Errorf("%s: %w", Name(path), err)
+		}
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return text, err
+	case <-ctx.Done():
+		return "", fmt.Errorf("%s: %w", Name(path), context.Cause(ctx))
+	}
+}
+
+func read[T api.Job | api.Allocation | api.Node](path string, load func() (string, error), parse func(text string) (*T, error)) (*T, error) {
+	text, err := load()
 	if err != nil {
 		return nil, err
 	}

@@ -171,7 +171,7 @@ func (w *walker) call(name string, arguments []parse.Node, conditional bool) {
 		if _, nested := arguments[0].(*parse.PipeNode); nested {
 			shown = "(" + shown + ")"
 		}
-		w.add(Read{Call: name + " " + shown, Blocks: f.blocks, Unknown: "its argument is computed at run time"}, conditional)
+		w.add(f.computed(name+" "+shown), conditional)
 	case argument != "" || !f.takesName:
 		w.add(f.read(call, argument), conditional)
 	}

@@ -47,7 +47,7 @@ func TestReads(t *testing.T) {
 		`{{ "a" | key | toUpper }}`:        "key:a blocks",
 		`{{ $x := (key ("a")) }}`:          "key:a blocks",
 		`{{ (key "a" | parseJSON).port }}`: "key:a blocks",
-		`{{ ls "a" }}{{ safeTree "/" }}`:   "key:a*; key:* blocks",
+		`{{ ls "a" }}{{ safeTree "/" }}`:   "key:a/*; key:* blocks",
 		`{{ len services }}`:               "service:*",
 		`{{ nodes "@dc2~_agent" }}`:        "node:* @dc2",
 		`{{ node.Node.Address }}`:          "agent:* node:* blocks",
@@ -64,10 +64,10 @@ func TestReads(t *testing.T) {
 
 		`{{ range services }}{{ service .Name }}{{ break }}{{ end }}`:                       "service:*; unknown service .Name maybe",
 		`{{ if keyExists "a" }}{{ else if key "b" }}{{ end }}`:                              "key:a blocks; key:b blocks maybe",
-		`{{ or (ls "a") (ls "b") }}`:                                                        "key:a*; key:b* maybe",
+		`{{ or (ls "a") (ls "b") }}`:                                                        "key:a/*; key:b/* maybe",
 		`{{ with 1 }}{{ key "a" }}{{ end }}{{ key "a" }}`:                                   "key:a blocks",
 		`{{ define "idle" }}{{ key "a" }}{{ end }}`:                                         "",
-		`{{ define "x" }}{{ key "a" }}{{ template "x" }}{{ end }}{{ template "x" ls "b" }}`: "key:b*; key:a blocks",
+		`{{ define "x" }}{{ key "a" }}{{ template "x" }}{{ end }}{{ template "x" ls "b" }}`: "key:b/*; key:a blocks",
 		`{{ define "x" }}{{ key "a" }}{{ end }}{{ executeTemplate "x" }}`:                   "key:a blocks",
 		`{{ block "x" . }}{{ key "a" }}{{ end }}`:                                           "key:a blocks",
 	} {

@@ -11,6 +11,8 @@ type Read struct {
 	Call string
 	// Needs are the permissions that it takes. It is empty if Unknown is set.
 	Needs []Need
+	// Resource is the kind of thing that it reads, if it has a name that is not known.
+	Resource string
 	// Unknown says why the permissions cannot be told from the template.
 	Unknown string
 	// Datacenter is set if the call names one.
@@ -43,7 +45,8 @@ var everyNode = Need{"node", "", "read", true}
 func oneKey(name string) []Need { return []Need{{"key", strings.TrimPrefix(name, "/"), "read", false}} }
 
 func keysUnder(name string) []Need {
-	return []Need{{"key", strings.TrimPrefix(name, "/"), "read", true}}
+	// The name is that of a folder, with or without a slash at its end.
+	return []Need{{"key", strings.TrimPrefix(strings.TrimSuffix(name, "/")+"/", "/"), "read", true}}
 }
 
 // oneService takes [tag.]name[~near][|filter]. Consul hides the instances on nodes that the token may not read.
@@ -97,6 +100,15 @@ func (f function) read(call, argument string) Read {
 	default:
 		r.Needs = f.needs(name)
 		r.Blocks = r.Blocks || r.Needs[0].Resource == "agent"
+	}
+	return r
+}
+
+// computed describes a call whose first argument is known only at run time.
+func (f function) computed(call string) Read {
+	r := Read{Call: call, Blocks: f.blocks, Unknown: "its argument is computed at run time"}
+	if f.needs != nil {
+		r.Resource = f.needs("name")[0].Resource
 	}
 	return r
 }

@@ -17,6 +17,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-jose/go-jose/v4"
@@ -34,6 +35,9 @@ const (
 	maxDocumentBytes = 1 << 20
 	fetchTimeout     = 10 * time.Second
 )
+
+// ErrClientCertificate marks a server that asked for a client certificate, and gave no answer without one.
+var ErrClientCertificate = errors.New("it demands a client certificate")
 
 // Discovery is an OIDC discovery document.
 type Discovery struct {
@@ -131,9 +135,16 @@ func Fetch(ctx context.Context, address, authority string) (Keys, error) {
 }
 
 func fetch[T any](ctx context.Context, address, authority string) (document T, err error) {
-	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
+	// A server's refusal can arrive as one of several alerts, or as a reset connection.
+	var askedForCertificate atomic.Bool
+	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true, TLSClientConfig: &tls.Config{
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			askedForCertificate.Store(true)
+			return &tls.Certificate{}, nil
+		},
+	}}
 	if authority != "" {
-		transport.TLSClientConfig = &tls.Config{RootCAs: x509.NewCertPool()}
+		transport.TLSClientConfig.RootCAs = x509.NewCertPool()
 		transport.TLSClientConfig.RootCAs.AppendCertsFromPEM([]byte(authority))
 	}
 	var response *http.Response
@@ -143,7 +154,9 @@ func fetch[T any](ctx context.Context, address, authority string) (document T, e
 	}
 	// The URL in such an error may hold a password.
 	if failure, ok := errors.AsType[*url.Error](err); ok {
-		err = failure.Err
+		if err = failure.Err; askedForCertificate.Load() && !failure.Timeout() && ctx.Err() == nil {
+			err = fmt.Errorf("%w: %w", ErrClientCertificate, err)
+		}
 	}
 	if err != nil {
 		return document, err

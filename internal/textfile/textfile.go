@@ -35,7 +35,12 @@ func read(path string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
-	raw, err := io.ReadAll(io.LimitReader(file, MaxBytes+1))
+	return ReadFrom(file)
+}
+
+// ReadFrom is [Read] for a stream. Its errors name nothing.
+func ReadFrom(stream io.Reader) (string, error) {
+	raw, err := io.ReadAll(io.LimitReader(stream, MaxBytes+1))
 	if err != nil {
 		return "", err
 	}

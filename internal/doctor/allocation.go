@@ -1,0 +1,164 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/taskenv"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+// allocation is an allocation, and what it should have in Consul.
+type allocation struct {
+	*api.Allocation
+	// node has only its ID and name if it could not be read.
+	node  *api.Node
+	group *api.TaskGroup
+	// workloads is empty if unplanned is set.
+	workloads []*workload
+	unplanned error
+	// historyLost is set if Nomad has dropped the version of the job that the allocation started with.
+	historyLost bool
+	// hooked is set if the proxy or the hook makes the logins on its node.
+	hooked bool
+}
+
+// workload is a service or a task of an allocation.
+type workload struct {
+	hooks.Login
+	alloc *allocation
+	// hasIdentity is false for a service that Nomad makes no login for.
+	hasIdentity bool
+	hasSidecar  bool
+	// added is set for a service that an update in place added or renamed.
+	added bool
+
+	// token is nil if it is gone, or if the tokens could not be read.
+	token *loginToken
+	// grantsSure is false if the token may be that of another workload, which has other grants.
+	grantsSure bool
+	loss       *loss
+	inCatalog  bool
+}
+
+// read returns the allocations that still exist. progress may be nil.
+func (l *look) read(ctx context.Context, ids []string, progress func(done, total int)) ([]*allocation, error) {
+	var done atomic.Int64
+	allocs, err := readEach[api.Allocation](ctx, l.nomad.client, "alloc", "/v1/allocation/", ids, func() {
+		if progress != nil {
+			progress(int(done.Add(1)), len(ids))
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	nodes, _ := l.nomad.readyNodes(ctx, "") // observe reports the error.
+	byID := map[string]*api.Node{}
+	for _, node := range nodes {
+		byID[node.ID] = node
+	}
+	allocations := mapped(allocs, func(alloc *api.Allocation) *allocation {
+		return newAllocation(alloc, cmp.Or(byID[alloc.NodeID], &api.Node{ID: alloc.NodeID, Name: alloc.NodeName}))
+	})
+	return allocations, request.ForEach(ctx, allocations, l.readHistory)
+}
+
+func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
+	a := &allocation{Allocation: alloc, node: node}
+	if a.group, a.unplanned = taskenv.Group(alloc); a.unplanned != nil {
+		a.group = &api.TaskGroup{}
+		return a
+	}
+	// The planner skips a service that has no identity, but Nomad registers that too.
+	const standIn = "none"
+	for _, task := range append([]*api.Task{{Services: a.group.Services}}, a.group.Tasks...) {
+		for _, service := range task.Services {
+			service.Identity = cmp.Or(service.Identity, &api.WorkloadIdentity{Name: standIn})
+		}
+	}
+	var wanted hooks.Plan
+	wanted, a.unplanned = hooks.Wanted(alloc, node)
+	for _, login := range wanted.Logins {
+		if login.Cluster == consultoken.DefaultCluster {
+			connect := serviceOf(a.group, login).Connect
+			a.workloads = append(a.workloads, &workload{Login: login, alloc: a, hasIdentity: login.Identity != standIn, hasSidecar: connect != nil && connect.SidecarService != nil})
+		}
+	}
+	return a
+}
+
+// name makes a finding this allocation's.
+func (a *allocation) name(finding Finding) Finding {
+	finding.Allocation = a.ID
+	return finding.about(fmt.Sprintf("allocation %s (%s)", a.ID, a.Name))
+}
+
+// replace is the command that makes Nomad start the allocation anew, with new logins.
+func (a *allocation) replace() string {
+	return fmt.Sprintf("`nomad alloc stop -detach -namespace %s %s`", word(a.Namespace), a.ID)
+}
+
+// holdsTokens reports whether an allocation has made its logins, and has not ended.
+func holdsTokens(clientStatus string, tasks map[string]*api.TaskState) bool {
+	return clientStatus == api.AllocClientStatusRunning || clientStatus == api.AllocClientStatusPending && isSetUp(tasks)
+}
+
+// isSetUp reports whether a task has got further than being received, which it does after the logins.
+func isSetUp(tasks map[string]*api.TaskState) bool { return !loginWindow(0, tasks).end.IsZero() }
+
+func (a *allocation) live() bool {
+	return a.DesiredStatus == api.AllocDesiredStatusRun && holdsTokens(a.ClientStatus, a.TaskStates)
+}
+
+const (
+	taskPending = "pending"
+	taskRunning = "running"
+	taskDead    = "dead"
+)
+
+func (a *allocation) task(name string) api.TaskState {
+	return *cmp.Or(a.TaskStates[name], &api.TaskState{})
+}
+
+// needsToken is false once the workload's task has ended.
+func (w *workload) needsToken() bool { return w.hasIdentity && w.alloc.task(w.Task).State != taskDead }
+
+// isRegistered reports whether Nomad should have the workload in Consul now.
+func (w *workload) isRegistered() bool {
+	if w.Kind != widmgr.KindService || w.Task != "" {
+		return w.Kind == widmgr.KindService && w.alloc.task(w.Task).State == taskRunning
+	}
+	return slices.ContainsFunc(w.alloc.group.Tasks, func(task *api.Task) bool {
+		return (task.Lifecycle == nil || task.Lifecycle.Hook != api.TaskLifecycleHookPoststop) && w.alloc.task(task.Name).State != taskDead
+	})
+}
+
+// usesAgentsToken says why Nomad registers the service with its agent's token, or is empty.
+func (w *workload) usesAgentsToken() string {
+	switch {
+	case !w.hasIdentity:
+		return "it has no identity"
+	case w.alloc.hooked || w.Kind != widmgr.KindService:
+		return ""
+	case w.added:
+		return "it was added in place"
+	case w.Name != w.Workload:
+		return "its name is interpolated"
+	}
+	return ""
+}
+
+// consulNode is a node of Consul's catalog. Its name is empty if it is not known.
+type consulNode struct{ datacenter, name string }
+
+func consulNodeOf(node *api.Node) consulNode {
+	return consulNode{node.Attributes["consul.datacenter"], node.Attributes["unique.consul.name"]}
+}
