@@ -21,9 +21,14 @@ type Client struct {
 	api      *api.Client
 	http     *http.Client
 	ownToken Secret
+	// A pointer keeps Client comparable.
+	*clientScope
+}
+
+// clientScope is what differs between a node's client and each allocation's.
+type clientScope struct {
 	// A request takes a place in each of these, in order.
 	queues []chan struct{}
-
 	// These are set in an allocation's client only.
 	closing context.Context
 	removed func(instance string)
@@ -62,14 +67,15 @@ func NewClient(config *api.Config, maxInFlight int) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("configuring the Consul client: %w", err)
 	}
-	return &Client{api: client, http: resolved.HttpClient, ownToken: NewSecret(resolved.Token), queues: []chan struct{}{slots}, removed: func(string) {}}, nil
+	scope := &clientScope{queues: []chan struct{}{slots}, removed: func(string) {}}
+	return &Client{client, resolved.HttpClient, NewSecret(resolved.Token), scope}, nil
 }
 
 // forAllocation returns a client that shares c's slots. Its requests first wait
 // among themselves, so that another allocation's never queue behind all of them.
 func (c *Client) forAllocation(closing context.Context, removed func(instance string)) *Client {
 	own := *c
-	own.queues, own.closing, own.removed = []chan struct{}{make(chan struct{}, cap(c.queues[0])), c.queues[0]}, closing, removed
+	own.clientScope = &clientScope{[]chan struct{}{make(chan struct{}, cap(c.queues[0])), c.queues[0]}, closing, removed}
 	return &own
 }
 
