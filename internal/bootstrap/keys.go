@@ -59,11 +59,7 @@ func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
 			return nil, r.nomad.In(region).Explain("reading Nomad's keys", "", err)
 		}
 		before := len(copies)
-		for _, key := range set.Keys {
-			// Nomad signs Consul's identities with RSA. Other keys are left from before Nomad 1.7.
-			if _, isRSA := key.Key.(*rsa.PublicKey); !isRSA {
-				continue
-			}
+		for _, key := range slices.DeleteFunc(set.Keys, notRSA) {
 			encoded, err := jwks.Keys{key}.PEM()
 			if err != nil {
 				return nil, err
@@ -75,6 +71,12 @@ func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
 		}
 	}
 	return distinct(copies), nil
+}
+
+// notRSA reports a key that is left from before Nomad 1.7, and signs none of Consul's identities.
+func notRSA(key jose.JSONWebKey) bool {
+	_, isRSA := key.Key.(*rsa.PublicKey)
+	return !isRSA
 }
 
 // regionOf returns "" for a key that --copy-keys did not store.
@@ -128,6 +130,10 @@ func (r *run) checkKeysKept(ctx context.Context, have, want workloadauth.JWTConf
 		byRegion[regionOf(stored)] = append(byRegion[regionOf(stored)], jwks.FromPEM([]string{stored})...)
 	}
 	dropped := old.Without(fresh)
+	if len(without(have.JWTSupportedAlgs, []string{string(jose.RS256)})) == 0 {
+		// A method that takes only RS256, which is the default, has never trusted a key of another type.
+		dropped = slices.DeleteFunc(dropped, notRSA)
+	}
 	for region, keys := range byRegion {
 		if region != "" && keys.Overlap(fresh) {
 			dropped = dropped.Without(keys)

@@ -2,6 +2,7 @@ package bootstrap
 
 import (
 	"bytes"
+	"crypto/ed25519"
 	"encoding/json"
 	"errors"
 	"io"
@@ -57,7 +58,14 @@ func TestCopiedKeysFollowEveryRegion(t *testing.T) {
 		return err
 	})
 	gate := testutil.StartProxy(t, east.Address)
-	s.Nomad, s.JWKSURL, s.ExecTokenTTL = &nomadapi.Config{Address: "http://" + gate.Address}, east.JWKSURL(), time.Hour
+	// A Nomad that began before 1.7 also shows an Ed25519 key, which a copy leaves out.
+	older, err := jose.JSONWebKey{Key: ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize)).Public(), KeyID: "older"}.MarshalJSON()
+	must.NoError(t, err)
+	gate.Inject(testutil.Match{Path: jwks.Path}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+		reply.Body = strings.Replace(reply.Body, "[", "["+string(older)+",", 1)
+	}))
+	s.Nomad = &nomadapi.Config{Address: "http://" + gate.Address}
+	s.JWKSURL, s.ExecTokenTTL = s.Nomad.Address+jwks.Path, time.Hour
 	must.StrContains(t, warnings(s.mustRun(t)), "use --copy-keys to trust them all")
 
 	s.JWKSURL, s.CopyKeys = "", true
@@ -80,7 +88,7 @@ func TestCopiedKeysFollowEveryRegion(t *testing.T) {
 
 	// A key that Nomad itself has dropped goes without --replace-trust.
 	ok(west.Client.Keyring().Rotate(nil, nil))(t)
-	_, err := west.Client.Keyring().Delete(&nomadapi.KeyringDeleteOptions{KeyID: first.KeyID, Force: true}, nil)
+	_, err = west.Client.Keyring().Delete(&nomadapi.KeyringDeleteOptions{KeyID: first.KeyID, Force: true}, nil)
 	must.NoError(t, err)
 	s.mustRun(t)
 	all := keysOf(t, east, west)
