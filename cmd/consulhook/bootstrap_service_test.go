@@ -83,11 +83,17 @@ func TestBootstrapFromNothingWithMutualTLS(t *testing.T) {
 	}
 	mustRunJob("first")
 	must.Eq(t, "Nothing to change.\n", run(0, "--copy-keys", "--check").stdout.String())
+	doctor := func(code int) string {
+		t.Helper()
+		return finish(t, code, slices.Concat(consul.Env(secrets[0]), nomad.Env()), "doctor", "--strict").output()
+	}
+	doctor(0)
 
 	// Nomad publishes its next key, and the timer's command copies it.
 	_, _, err = nomad.Client.Keyring().Rotate(&nomadapi.KeyringRotateOptions{PublishTime: time.Now().Add(time.Hour).UnixNano()}, nil)
 	must.NoError(t, err)
 	awaitPublishedKeys(t, nomad, 2)
+	must.StrContains(t, doctor(exitFailed), "consulhook bootstrap --only keys --copy-keys")
 	drift := run(exitFailed, "--copy-keys", "--check").stdout.String()
 	must.Eq(t, 1, strings.Count(drift, `- JWTValidationPubKeys: Nomad region "global"`), must.Sprint(drift))
 	must.Eq(t, 2, strings.Count(drift, `+ JWTValidationPubKeys: Nomad region "global"`), must.Sprint(drift))
@@ -100,6 +106,7 @@ func TestBootstrapFromNothingWithMutualTLS(t *testing.T) {
 	must.StrHasPrefix(t, "update  auth method  nomad-workloads", timer.stdout.String())
 	must.Eq(t, "", timer.stderr.String())
 	run(0, "--copy-keys", "--check")
+	doctor(0)
 
 	// Nomad moves to a new token, and the old one is deleted.
 	run(0, "--rotate", "nomad-server", "--rotate", "management")
@@ -112,5 +119,85 @@ func TestBootstrapFromNothingWithMutualTLS(t *testing.T) {
 
 	for _, secret := range append(secrets, bootstrapSecrets(t, dir)...) {
 		must.StrNotContains(t, printed.String(), secret)
+	}
+}
+
+const bootstrapProbeJob = `
+job "probe" {
+  group "g" {
+    task "identity" {
+      driver = "raw_exec"
+      consul {}
+      identity {
+        name = "consul_default"
+        aud  = ["consul.io"]
+        ttl  = "1h"
+        file = true
+      }
+      config {
+        command = "sleep"
+        args    = ["600"]
+      }
+    }
+  }
+}`
+
+func TestBootstrapServesTwoNomads(t *testing.T) {
+	t.Parallel()
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
+	type cluster struct {
+		method, dir, jwt string
+		agent            *testutil.Consul
+		nomad            *testutil.Nomad
+		env              []string
+		// live runs on. The token of ended has outlived it.
+		live, ended *nomadapi.Allocation
+	}
+	clusters := []*cluster{
+		{method: "nomad-workloads", agent: consul},
+		{method: "east", agent: testutil.StartConsul(t, testutil.ConsulOptions{Join: consul, NodeName: "consul2"})},
+	}
+	login := func(method string, c *cluster) error {
+		_, _, err := consul.Client.ACL().Login(&api.ACLLoginParams{
+			AuthMethod: method, BearerToken: c.jwt,
+			Meta: map[string]string{"requested_by": "nomad_task_identity", "alloc_id": c.ended.ID, "node_id": c.nomad.NodeID},
+		}, nil)
+		return err
+	}
+	for i, prefix := range []string{"default/", "east_default/"} {
+		c := clusters[i]
+		c.dir, c.env = t.TempDir(), c.agent.Env(consul.ManagementToken)
+		args := []string{"bootstrap", "--secret-file", filepath.Join(c.dir, "secret"), "--out-dir", c.dir, "--auth-method", c.method}
+		finish(t, 0, c.env, args...)
+		c.nomad = testutil.StartNomad(t, testutil.NomadOptions{
+			ACLs: true, ConsulAddress: c.agent.Address, NoDefaultIdentities: true, NodeName: c.method,
+			ConfigFiles: []string{filepath.Join(c.dir, "nomad.hcl"), filepath.Join(c.dir, "nomad-client.hcl")},
+		})
+		c.env = append(c.env, c.nomad.Env()...)
+		finish(t, 0, c.env, append(args, "--copy-keys")...)
+
+		_, err := consul.Client.KV().Put(&api.KVPair{Key: prefix + "greeting", Value: []byte(c.method)}, nil)
+		must.NoError(t, err)
+		c.live = c.nomad.Run(t, strings.Replace(bootstrapJob, "default/", prefix, 1))
+		must.Eq(t, c.method, bootstrapRead(t, c.nomad.DataDir, "alloc", c.live.ID, "app", "local", "greeting"))
+		awaitInstanceCount(t, c.agent, c.live.ID, 2)
+
+		c.ended = c.nomad.Run(t, bootstrapProbeJob)
+		c.jwt = bootstrapRead(t, c.nomad.DataDir, "alloc", c.ended.ID, "identity", "secrets", "nomad_consul_default.jwt")
+		c.nomad.Stop(t, c.ended)
+		must.NoError(t, login(c.method, c))
+	}
+	must.ErrorContains(t, login(clusters[0].method, clusters[1]), "signature")
+	must.ErrorContains(t, login(clusters[1].method, clusters[0]), "signature")
+
+	for _, c := range clusters {
+		must.StrContains(t, finish(t, 0, c.env, "doctor", "--strict").stdout.String(), fmt.Sprintf("auth method %q trusts", c.method))
+		must.Len(t, 1, consul.TokensOf(t, c.ended.ID))
+		finish(t, 0, c.env, "reap", "--apply", "--grace", "0s", "--sole-cluster", "--auth-method", c.method)
+		must.SliceEmpty(t, consul.TokensOf(t, c.ended.ID))
+	}
+	must.Len(t, 6, consul.LoginTokens(t))
+	for _, c := range clusters {
+		must.Len(t, 2, c.agent.InstancesOf(t, c.live.ID))
 	}
 }
