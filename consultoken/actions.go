@@ -187,14 +187,26 @@ func (a release) perform(o *owner) { o.release([]*entry{a.entry}, time.Now(), a.
 type removeServices struct{ place Place }
 
 func (a removeServices) perform(o *owner) {
-	m := o.manager
+	m, hasTokens := o.manager, false
+	var known []string
+	for _, e := range o.tokens {
+		if e.Spec.Instance != "" && e.place() == a.place {
+			known = append(known, e.Spec.Instance)
+		}
+		hasTokens = hasTokens || e.Spec.Cluster == a.place.Cluster
+	}
 	o.send(m.ctx, o.places[a.place], a.place.Cluster, func(client *Client) error {
+		if remover, ok := m.services.(InstanceRemover); ok {
+			return remover.RemoveInstances(m.ctx, client, o.allocID, a.place, known)
+		}
 		return m.services.Remove(m.ctx, client, o.allocID, a.place)
 	}, func(err error) {
 		if o.places[a.place].err != nil {
 			o.emit(Event{Kind: EventRemoval, Err: err})
 		}
-		if _, final := errors.AsType[permanentError](err); err == nil || final {
+		// A cluster that has left the settings may come back. It is waited for as long as it has tokens.
+		_, final := errors.AsType[permanentError](err)
+		if err == nil || final || Classify(err) == CauseUnknownCluster && !hasTokens {
 			delete(o.places, a.place)
 			o.saveAllocation()
 		}

@@ -24,8 +24,8 @@ func (c *Client) DeregisterFromAgent(ctx context.Context, place Place, serviceID
 }
 
 // DeregisterFromCatalog removes one service instance and its checks from a node
-// in the catalog, which needs node:write. It refuses an empty service ID, with
-// which Consul would delete the whole node.
+// in the catalog, which needs service:write or node:write. It refuses an empty
+// service ID, with which Consul would delete the whole node.
 func (c *Client) DeregisterFromCatalog(ctx context.Context, place Place, serviceID string) error {
 	if serviceID == "" || place.Node == "" {
 		return errors.New("a catalog deregistration needs both a node and a service ID")

@@ -132,7 +132,7 @@ func (k *Keeper) awaitChange(ctx context.Context) error {
 			published[e.Spec.Key], dropped = true, dropped || o.logins[e.Spec.Key] == nil
 		}
 		passing, lasting = o.missing(func(key Key) bool { return published[key] })
-		done := passing == nil && !dropped
+		done := passing == nil && !dropped && !o.republish && !o.publishing.busy
 		passing = cmp.Or(o.publishing.err, passing)
 		return done
 	})

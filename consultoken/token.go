@@ -118,6 +118,12 @@ type Services interface {
 	Remove(ctx context.Context, client *Client, allocID string, place Place) error
 }
 
+// InstanceRemover is a [Services] that can use the IDs of the instances that the
+// allocation has tokens for. The [Manager] calls RemoveInstances in the place of Remove.
+type InstanceRemover interface {
+	RemoveInstances(ctx context.Context, client *Client, allocID string, place Place, known []string) error
+}
+
 // noServices is the [Services] of a host that registers none.
 type noServices struct{}
 

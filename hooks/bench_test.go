@@ -173,3 +173,40 @@ func BenchmarkFourAllocationsOf64(b *testing.B) {
 	b.ReportMetric(elapsed.Seconds()*1000, "ms-to-start")
 	b.ReportMetric(float64(r.proxy.Connections()), "connections")
 }
+
+func BenchmarkASmallStartBesideAHugeOne(b *testing.B) {
+	r := newRig(b, rigOptions{})
+	r.config.Logger = hclog.NewNullLogger()
+	r.restart()
+	r.proxy.Inject(testutil.Match{}, testutil.Delay(100*time.Millisecond))
+	smallStarts := func() (times samples) {
+		for range 5 {
+			w := r.place(testutil.Group(testutil.Services("small")))
+			times = append(times, timed(func() { must.NoError(b, w.Prerun()) }))
+		}
+		return times
+	}
+	alone := smallStarts()
+	huge := inBackground(r.place(testutil.Group(testutil.NumberedServices(1000))).Prerun)
+	r.awaitRequests(logins, 100)
+	beside := smallStarts()
+	must.Zero(b, len(huge), must.Sprint("the huge start has ended too soon"))
+	must.NoError(b, <-huge)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(alone.ms(), "ms-alone")
+	b.ReportMetric(beside.ms(), "ms-beside")
+	b.ReportMetric(beside.ms()/alone.ms(), "x-the-time")
+	test.LessEq(b, 3, beside.ms()/alone.ms())
+}
+
+func BenchmarkDraining(b *testing.B) {
+	r := newRig(b, rigOptions{})
+	r.config.Logger = hclog.NewNullLogger()
+	r.restart()
+	few, many := r.bytesToDrain(25), r.bytesToDrain(400)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(few/1000, "kB/25")
+	b.ReportMetric(many/1000, "kB/400")
+	b.ReportMetric(many/few, "x-the-bytes")
+	test.LessEq(b, 20, many/few)
+}

@@ -1,12 +1,19 @@
 package hooks_test
 
 import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
 	"sync"
 	"testing"
+	"time"
 
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -35,8 +42,15 @@ func TestAConsulServerThatRestartsWhileAllocationsEndLeavesNoTokenOrInstance(t *
 	r.server.Resume(t)
 	ending.Wait()
 	r.drain()
+	// The agent may not know the test's own token yet, and the server may have dropped its node.
 	testutil.Eventually(t, func() error {
-		_, err := r.consul.Client.Agent().Self() // The agent may not know the test's own token yet.
+		if _, err := r.consul.Client.Agent().Self(); err != nil {
+			return err
+		}
+		node, _, err := r.consul.Client.Catalog().Node(r.consul.NodeName, &consulapi.QueryOptions{RequireConsistent: true})
+		if err == nil && node == nil {
+			return errors.New("the node is not back in the catalog")
+		}
 		return err
 	})
 	for _, w := range all {
@@ -72,4 +86,50 @@ func TestAnAgentThatCannotResolveTheNodesTokenIsAskedAgain(t *testing.T) {
 		w.end()
 		r.proxy.Heal()
 	}
+}
+
+func TestAnAgentThatListsNothingWhileTheCatalogHasLostItsInstancesIsAskedAgain(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	// A restarted server drops a node that it has yet to hear from, and then adds it with no services.
+	for _, catalog := range []string{`{"Node": null}`, `{"Node": {"Node": "consul1"}}`} {
+		w := r.start(shop())
+		w.register()
+		r.proxy.Inject(testutil.Match{Path: "/v1/agent/services", Times: 2}, testutil.Answer(200, "{}"))
+		r.proxy.Inject(testutil.Match{Path: "/v1/catalog/node-services/", Times: 2}, testutil.Answer(200, catalog))
+		// The agent can resolve the token again just after its second list.
+		r.proxy.Inject(testutil.Match{Method: http.MethodGet, Path: "/v1/agent/service/", Times: 2}, testutil.Answer(403, "Permission denied"))
+		w.end()
+	}
+}
+
+func TestAfterASnapshotRestoreLiveServicesAreBackInTheCatalog(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{checkEvery: 100 * time.Millisecond})
+	saved, _, err := r.consul.Client.Snapshot().Save(nil)
+	must.NoError(t, err)
+	defer saved.Close()
+	snapshot, err := io.ReadAll(saved)
+	must.NoError(t, err)
+	a := r.link(withTransport).run(shop())
+	instances := a.instances()
+
+	r.proxy.Down()
+	must.NoError(t, r.consul.Client.Snapshot().Restore(nil, bytes.NewReader(snapshot)))
+	must.SliceEmpty(t, a.inConsul())
+	must.SliceEmpty(t, r.consul.InstancesOf(t, a.alloc.ID))
+	r.proxy.Up()
+	for _, id := range instances {
+		r.awaitEvent(func(event consultoken.Event) bool {
+			return succeeded(consultoken.EventRepeat)(event) && event.Instance == id
+		})
+		status := consulapi.HealthPassing
+		if r.consul.AtLeast("1.9") {
+			// A later agent may leave an instance that has not changed to its next full sync, a minute or two away.
+			status = consulapi.HealthWarning
+			a.report(id, "alive", status)
+		}
+		a.awaitHealth(id, status)
+	}
+	a.stop()
 }

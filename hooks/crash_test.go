@@ -15,7 +15,6 @@ import (
 	"testing"
 
 	consulapi "github.com/hashicorp/consul/api"
-	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
@@ -35,6 +34,11 @@ type child struct {
 }
 
 const childMethod = "child"
+
+// eventLine is how the child tells of an event. A success has no cause.
+func eventLine(kind consultoken.EventKind, cause consultoken.Cause) string {
+	return fmt.Sprintf("event %q %q", kind, cause)
+}
 
 // start runs the test that calls it again, as the child.
 func (c child) start(t *testing.T, r *rig) (*exec.Cmd, *testutil.Buffer) {
@@ -71,7 +75,7 @@ func actAsChild(t *testing.T) {
 	node, err := hooks.Open(hooks.Config{
 		Clusters:   map[string]hooks.Cluster{"default": {Config: &consulapi.Config{Address: c.Consul}, ServiceAuthMethod: childMethod, TaskAuthMethod: childMethod}},
 		LedgerPath: c.Ledger,
-		Logger:     hclog.New(&hclog.LoggerOptions{Level: hclog.Debug}),
+		OnEvent:    func(event consultoken.Event) { fmt.Println(eventLine(event.Kind, consultoken.Classify(event.Err))) },
 	})
 	must.NoError(t, err)
 	if c.DiskFillsAfterOpen {
@@ -102,7 +106,7 @@ func TestKill9BetweenLoginsReusesTheRecordedTokens(t *testing.T) {
 	cmd, output := child{Alloc: alloc}.start(t, r)
 	<-made
 	testutil.Eventually(t, func() error {
-		if strings.Count(output.String(), "logged in") < 2 {
+		if strings.Count(output.String(), eventLine(consultoken.EventLogin, "")) < 2 {
 			return errors.New(output.String())
 		}
 		return nil
@@ -116,7 +120,7 @@ func TestKill9BetweenLoginsReusesTheRecordedTokens(t *testing.T) {
 	w := r.attach(alloc)
 	must.NoError(t, w.Prerun())
 	for _, token := range recorded {
-		must.Eq(t, token.AccessorID, w.accessors()[label(token.Spec.Key)])
+		must.Eq(t, token.AccessorID, w.accessors()[labelOf(token.Spec.Key)])
 	}
 	must.Len(t, 4, r.proxy.Requests(logins))
 	must.NoError(t, w.Postrun())
@@ -132,7 +136,7 @@ func TestWithAFullDiskNoTokenIsHandedOutOrLeftBehind(t *testing.T) {
 	cmd, output := child{Alloc: testutil.Alloc(t, shop()), DiskFillsAfterOpen: true}.start(t, r)
 	must.NoError(t, cmd.Wait(), must.Sprint(output))
 	must.StrContains(t, output.String(), "Prerun: no Consul token for")
-	must.StrContains(t, output.String(), "writing the token ledger")
+	must.StrContains(t, output.String(), eventLine(consultoken.EventRecord, consultoken.CauseLedger))
 	must.StrNotContains(t, output.String(), "PUBLISHED")
 	must.SliceEmpty(t, r.consul.LoginTokens(t))
 	r.restart()

@@ -38,7 +38,7 @@ func ExampleNewNomadHook() {
 	stateDir, _ := os.MkdirTemp("", "client")
 	defer os.RemoveAll(stateDir)
 	logger, consulConfig := hclog.NewNullLogger(), consulapi.DefaultConfig()
-	alloc, clientNode, signer := &Allocation{ID: "5a8530db"}, &ClientNode{}, clientSigner{}
+	alloc, clientNode, signer := &Allocation{ID: "5a8530db"}, &ClientNode{}, &clientSigner{}
 	setConsulTokens := func(map[string]map[string]*consulapi.ACLToken) {}
 	var runnerHooks []runnerHook
 

@@ -5,9 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"path"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -20,21 +22,28 @@ import (
 
 // fakeConsul answers without a socket, which would stall fake time.
 type fakeConsul struct {
-	ttl time.Duration
+	ttl, latency time.Duration
 
 	mu        sync.Mutex
 	fault     fault
+	restarted time.Time
 	index     uint64
 	tokens    map[string]*consulapi.ACLToken
 	instances map[string]*consulapi.AgentService
 }
 
+const (
+	agentsToken = "the-agents"
+	// A server that restarts is down, and then replays its log.
+	downTime, replayTime = 2 * time.Second, 10 * time.Second
+)
+
 func newFakeConsul(ttl time.Duration) *fakeConsul {
-	return &fakeConsul{ttl: ttl, tokens: map[string]*consulapi.ACLToken{}, instances: map[string]*consulapi.AgentService{}}
+	return &fakeConsul{ttl: ttl, latency: 10 * time.Millisecond, tokens: map[string]*consulapi.ACLToken{}, instances: map[string]*consulapi.AgentService{}}
 }
 
 func (f *fakeConsul) config() *consulapi.Config {
-	return &consulapi.Config{Address: "consul.invalid", Token: "the-agents", HttpClient: &http.Client{Transport: f}}
+	return &consulapi.Config{Address: "consul.invalid", Token: agentsToken, HttpClient: &http.Client{Transport: f}}
 }
 
 func (f *fakeConsul) inject(fault fault) {
@@ -43,12 +52,25 @@ func (f *fakeConsul) inject(fault fault) {
 	f.fault = fault
 }
 
+func (f *fakeConsul) restartServer() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.restarted = time.Now()
+}
+
 func (f *fakeConsul) RoundTrip(r *http.Request) (*http.Response, error) {
 	f.mu.Lock()
-	fault := f.fault
+	fault, latency, sinceRestart := f.fault, f.latency, time.Since(f.restarted)
 	f.mu.Unlock()
-	latency := 10 * time.Millisecond
-	if fault == slow {
+	isLogin, consistent := r.URL.Path == logins.Path, r.URL.Query().Has("consistent")
+	switch {
+	case sinceRestart < downTime:
+		fault = down
+	case sinceRestart < replayTime && consistent:
+		latency = replayTime - sinceRestart
+	case sinceRestart < replayTime:
+		fault = replaying
+	case fault == slow:
 		latency = 15 * time.Second
 	}
 	select {
@@ -62,12 +84,12 @@ func (f *fakeConsul) RoundTrip(r *http.Request) (*http.Response, error) {
 		return nil, errors.New("connection refused")
 	case fault == noLeader:
 		http.Error(w, "No cluster leader", http.StatusInternalServerError)
-	case fault == loginsRefused && r.URL.Path == logins.Path:
+	case fault == loginsRefused && isLogin:
 		http.Error(w, "Permission denied", http.StatusForbidden)
-	case fault == followerLags && r.URL.Query().Has("stale"):
+	case (fault == followerLags || fault == replaying) && r.URL.Query().Has("stale"), fault == replaying && (isLogin || r.URL.Path == logouts.Path):
 		http.Error(w, "ACL not found", http.StatusForbidden)
 	default:
-		f.serve(w, r)
+		f.serve(w, r, fault == replaying || sinceRestart < replayTime+downTime)
 	}
 	if fault == repliesLost && r.Method != http.MethodGet {
 		return nil, errors.New("connection reset by peer")
@@ -75,32 +97,45 @@ func (f *fakeConsul) RoundTrip(r *http.Request) (*http.Response, error) {
 	return w.Result(), nil
 }
 
-func (f *fakeConsul) serve(w http.ResponseWriter, r *http.Request) {
+// serve has the agent and the catalog hold the same instances, unless they are blind. Then
+// the agent cannot resolve any token, and the catalog has yet to hear of its instances again.
+func (f *fakeConsul) serve(w http.ResponseWriter, r *http.Request, blind bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.expire()
-	reply, token := json.NewEncoder(w), f.tokens[r.Header.Get("X-Consul-Token")]
+	secret := r.Header.Get("X-Consul-Token")
+	reply, token, instance := json.NewEncoder(w), f.tokens[secret], f.instances[path.Base(r.URL.Path)]
+	listed := f.instances
+	if blind {
+		listed = nil
+	}
 	switch route := r.URL.Path; {
 	case route == logins.Path:
 		var params consulapi.ACLLoginParams
 		_ = json.NewDecoder(r.Body).Decode(&params)
 		_ = reply.Encode(f.mint(params.Meta))
-	case strings.HasPrefix(route, "/v1/acl/") && token == nil:
+	case token == nil && secret != agentsToken:
 		http.Error(w, "ACL not found", http.StatusForbidden)
 	case route == reads.Path:
 		_ = reply.Encode(token)
 	case route == logouts.Path:
-		delete(f.tokens, token.SecretID)
+		delete(f.tokens, secret)
 	case route == "/v1/agent/services":
-		_ = reply.Encode(f.instances)
-	case strings.HasPrefix(route, agentRemovals.Path):
-		delete(f.instances, path.Base(route))
-	case strings.HasPrefix(route, "/v1/agent/service/") && f.instances[path.Base(route)] == nil:
+		_ = reply.Encode(listed)
+	case strings.HasPrefix(route, "/v1/agent/service/") && route != registrations.Path && instance == nil:
 		http.Error(w, "unknown service ID", http.StatusNotFound)
+	case strings.HasPrefix(route, "/v1/agent/service/") && blind:
+		http.Error(w, "Permission denied", http.StatusForbidden)
+	case route == registrations.Path:
+		var service consulapi.AgentService
+		_ = json.NewDecoder(r.Body).Decode(&service)
+		f.instances[service.ID] = &service
+	case strings.HasPrefix(route, agentRemovals.Path):
+		delete(f.instances, instance.ID)
 	case route == "/v1/agent/self":
 		fmt.Fprint(w, `{"Config": {"NodeName": "consul1"}}`)
 	default:
-		fmt.Fprint(w, `{"Node": {}}`)
+		_ = reply.Encode(consulapi.CatalogNodeServiceList{Node: &consulapi.Node{}, Services: slices.Collect(maps.Values(listed))})
 	}
 }
 
@@ -141,12 +176,6 @@ func (f *fakeConsul) deleteToken(token consultoken.Token) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.tokens, token.Secret.Reveal())
-}
-
-func (f *fakeConsul) register(token consultoken.Token) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.instances[token.Spec.Instance] = &consulapi.AgentService{ID: token.Spec.Instance}
 }
 
 func (f *fakeConsul) instanceCount(allocID string) (count int) {

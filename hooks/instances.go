@@ -1,6 +1,7 @@
 package hooks
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,8 @@ func instancePrefix(allocID string) string { return "_nomad-task-" + allocID + "
 // checks with it, and a sidecar's ID starts as its service's does.
 type instances struct{}
 
+var _ consultoken.InstanceRemover = instances{}
+
 // Registered asks for the one instance, since a list hides what the token may not read.
 func (instances) Registered(ctx context.Context, client *consultoken.Client, place consultoken.Place, id string) (bool, error) {
 	r := &registry{client: client, place: place}
@@ -45,8 +48,8 @@ func (instances) Registered(ctx context.Context, client *consultoken.Client, pla
 	return err == nil, nil
 }
 
-// RemoveGhost is for Consul 1.8, whose agent cannot take an instance out of the
-// catalog once the token that registered it has been replaced.
+// RemoveGhost is for Consul before 1.15, whose agent cannot take an instance out
+// of the catalog once the token that registered it is gone.
 func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, place consultoken.Place, id string) error {
 	r := &registry{client: client, place: place, prefix: id}
 	listed, err := r.inCatalog(ctx)
@@ -58,9 +61,16 @@ func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, pl
 	return err
 }
 
-// Remove goes on past what Consul refuses, so that one instance holds up neither
-// the others nor the tokens. It reports a refusal once nothing else is left to try.
-func (instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place) error {
+func (i instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place) error {
+	return i.RemoveInstances(ctx, client, allocID, place, nil)
+}
+
+// RemoveInstances goes on past what Consul refuses, so that one instance holds up
+// neither the others nor the tokens. It reports a refusal once nothing else is left to try.
+//
+// An agent that cannot resolve the token lists nothing and denies everything, until it can
+// again. It would then put its instances back, so only its word that it has none counts.
+func (i instances) RemoveInstances(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place, known []string) error {
 	r := &registry{client: client, place: place, prefix: instancePrefix(allocID)}
 	var result removal
 	onAgent, err := r.onAgent(ctx)
@@ -70,9 +80,18 @@ func (instances) Remove(ctx context.Context, client *consultoken.Client, allocID
 	forEach(onAgent, func(id string) { result.note(client.DeregisterFromAgent(ctx, r.place, id)) })
 	inCatalog, err := r.inCatalog(ctx)
 	result.note(err)
+	if len(onAgent) == 0 {
+		// The catalog is no guide to what such an agent holds: a server that restarts can drop the whole node from it.
+		forEach(known, func(id string) {
+			if slices.Contains(inCatalog, id) {
+				return
+			}
+			if held, err := i.Registered(ctx, client, r.place, id); held || err != nil {
+				result.fail(cmp.Or(err, fmt.Errorf("the agent holds %q, but did not list it", id)))
+			}
+		})
+	}
 	forEach(inCatalog, func(id string) {
-		// An agent that cannot resolve the token lists nothing and denies everything, until it
-		// can again. It would put the instance back, so only its word that it has none counts.
 		if !slices.Contains(onAgent, id) {
 			err := client.DeregisterFromAgent(ctx, r.place, id)
 			if err != nil && consultoken.Classify(err) != consultoken.CauseUnknownService {
@@ -83,7 +102,7 @@ func (instances) Remove(ctx context.Context, client *consultoken.Client, allocID
 		result.note(client.DeregisterFromCatalog(ctx, r.place, id))
 	})
 	if result.failure == nil && result.refusal != nil {
-		return consultoken.Permanent(fmt.Errorf("%w; the agent's token needs service:write and node:write, and an instance may be left for `consulhook reap`", result.refusal))
+		return consultoken.Permanent(fmt.Errorf("%w; the agent's token needs service:write and node:read, and an instance may be left for `consulhook reap`", result.refusal))
 	}
 	return result.failure
 }

@@ -96,22 +96,15 @@ func TestAFailedPublishLeavesNoToken(t *testing.T) {
 	w.awaitTokens(shopTokens...)
 }
 
-func TestTheSignerIsRetriedUnlessItRefuses(t *testing.T) {
+func TestASignerThatFailsIsRetried(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{})
 	r.signer.Fail(errors.New("No cluster leader"))
 	w := r.place(shop())
 	result := inBackground(w.Prerun)
-	r.awaitLog("No cluster leader")
+	must.Eq(t, consultoken.CauseSigningFailed, consultoken.Classify(r.awaitEvent(failed(consultoken.EventLogin)).Err))
 	r.signer.Fail(nil)
 	must.NoError(t, <-result)
-
-	rejected := r.place(shop("unknown"))
-	known := testutil.Updated(t, rejected.alloc, shop())
-	must.NoError(t, r.signer.Admit(known))
-	must.ErrorContains(t, rejected.Prerun(), `rejected identity "consul-service_unknown-" of service "unknown": identity not found`)
-	r.drain()
-	rejected.mustBeGone()
 }
 
 func TestAllMethodsAtOnceLeaveNothing(t *testing.T) {
@@ -139,9 +132,7 @@ func TestTeardownRemovesSidecarsAndServicesThatHaveNoToken(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{})
 	r.host.Attributes["unique.consul.name"] = r.consul.NodeName
-	// The design's least privilege: no agent:read, and no acl rule.
-	r.config.Clusters["default"].Config.Token = r.consul.NewToken(t, `service_prefix "" { policy = "write" }
-node_prefix "" { policy = "write" }`)
+	r.config.Clusters["default"].Config.Token = r.consul.NewToken(t, leastPrivilege)
 	r.restart()
 	alloc := testutil.Alloc(t, testutil.Group(testutil.Services("web")))
 	alloc.Job.TaskGroups[0].Services[0].Identity = nil

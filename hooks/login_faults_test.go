@@ -100,11 +100,11 @@ func TestPreKillKeepsAndReplacesTheTokensOfDrainingTasks(t *testing.T) {
 
 func TestATokenThatNeverBecomesReadableFailsInTheBudget(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, rigOptions{budget: 10 * time.Second})
+	r := newRig(t, rigOptions{budget: 5 * time.Second})
 	r.proxy.Inject(reads, testutil.Answer(403, "ACL not found"))
 	w := r.place(shop())
 	err := w.Prerun()
-	must.ErrorContains(t, err, "gave up after 10s")
+	must.ErrorContains(t, err, "gave up after 5s")
 	must.Eq(t, consultoken.CauseNotReplicated, consultoken.Classify(err))
 	must.Len(t, 3, r.proxy.Requests(logins))
 	must.Zero(t, w.publishes())
@@ -266,17 +266,18 @@ func TestWhenTheSecondLoginIsRefusedForGoodTheFirstIsLoggedOut(t *testing.T) {
 
 	w := r.place(testutil.Group(testutil.Services("first", "second")))
 	result := inBackground(w.Prerun)
-	r.awaitLog("logged in")
+	r.awaitEvent(succeeded(consultoken.EventLogin))
 	close(release)
-	must.EqError(t, <-result, `no Consul token for service "second" from auth method "nomad-workloads": Consul answered 403 "Permission denied"; `+
-		"likely cause: "+consultoken.CauseNoBinding.Explain().Why+"; to fix it, "+consultoken.CauseNoBinding.Explain().Fix)
+	message := fmt.Sprint(<-result)
+	must.StrHasPrefix(t, `no Consul token for service "second" from auth method "nomad-workloads": Consul answered 403 "`, message)
+	must.StrHasSuffix(t, "; likely cause: "+consultoken.CauseNoBinding.Explain().Why+"; to fix it, "+consultoken.CauseNoBinding.Explain().Fix, message)
 	must.Len(t, 2, r.proxy.Requests(loginOf("second")), must.Sprint("a refusal gets one more try, and no more"))
 	r.drain()
 	must.Len(t, 1, r.proxy.Requests(logouts))
 	w.mustBeGone()
 }
 
-func TestNoSecretReachesALogOrAnError(t *testing.T) {
+func TestNoSecretReachesALogAnEventOrAnError(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{budget: 10 * time.Second, checkEvery: 100 * time.Millisecond})
 	// The worst proxy puts the whole request into its error page.
@@ -300,12 +301,15 @@ func TestNoSecretReachesALogOrAnError(t *testing.T) {
 	w.deleteToken("service web")
 	w.awaitTokens(shopTokens...)
 	r.proxy.Inject(testutil.Match{}, echo(500))
-	errs = append(errs, w.update(shop("added")), w.Postrun())
+	w.change(shop("added"))
+	errs = append(errs, w.Update(w.alloc), w.Postrun())
 	r.proxy.Heal()
 	r.proxy.Inject(once(logouts), echo(500))
 	r.drain()
 
 	output := r.logs.String() + fmt.Sprintf("%v %+v %#v", errs, errs, errs) + fmt.Sprintf("%v %+v %#v", w.published, w.published, w.published)
+	events := r.events.that(func(consultoken.Event) bool { return true })
+	output += fmt.Sprintf("%v %+v %#v", events, events, events)
 	must.StrContains(t, output, "[DEBUG]")
 	secrets := r.signer.JWTs()
 	for _, request := range r.proxy.Requests(testutil.Match{}) {

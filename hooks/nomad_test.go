@@ -1,123 +1,41 @@
 package hooks_test
 
 import (
-	"context"
 	"errors"
 	"maps"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
-	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/testutil"
-	"github.com/consulhook/consulhook/widmgr"
 )
-
-// These types stand in for those of a Nomad client, and have their shape.
-type (
-	TaskEnv struct{ EnvMap map[string]string }
-
-	Allocation struct {
-		ID, Name, Namespace, JobID, TaskGroup string
-		CreateIndex, AllocModifyIndex         uint64
-		Job                                   *api.Job
-		SignedIdentities                      map[string]string
-	}
-	ClientNode          struct{ ID, SecretID, Datacenter string }
-	RunnerUpdateRequest struct{ Alloc *Allocation }
-
-	WorkloadType int
-	WIHandle     struct {
-		IdentityName, WorkloadIdentifier, InterpolatedWorkloadIdentifier string
-		WorkloadType                                                     WorkloadType
-	}
-	WorkloadIdentityRequest struct {
-		AllocID string
-		WIHandle
-	}
-	SignedWorkloadIdentity struct {
-		WorkloadIdentityRequest
-		JWT        string
-		Expiration time.Time
-	}
-)
-
-// clientSigner has the signature of Nomad's signer, and fails as a whole as it does.
-type clientSigner struct{ servers widmgr.Signer }
-
-func (s clientSigner) SignIdentities(minIndex uint64, requests []*WorkloadIdentityRequest) ([]*SignedWorkloadIdentity, error) {
-	var signed []*SignedWorkloadIdentity
-	for _, r := range requests {
-		kind := []widmgr.Kind{widmgr.KindTask, widmgr.KindService}[r.WorkloadType]
-		handle := widmgr.Handle{Kind: kind, Identity: r.IdentityName, Workload: r.WorkloadIdentifier, Name: r.InterpolatedWorkloadIdentifier}
-		identities, err := s.servers.Sign(context.Background(), widmgr.Request{AllocID: r.AllocID, MinIndex: minIndex - 1, Handles: []widmgr.Handle{handle}})
-		if err != nil {
-			return nil, errors.New("1/1 signing request was rejected: identity not found")
-		}
-		signed = append(signed, &SignedWorkloadIdentity{*r, identities[0].JWT.Reveal(), identities[0].Expiration})
-	}
-	return signed, nil
-}
-
-func clientAlloc(a *api.Allocation) *Allocation {
-	return &Allocation{ID: a.ID, Name: a.Name, Namespace: a.Namespace, JobID: a.JobID, TaskGroup: a.TaskGroup, CreateIndex: 42, AllocModifyIndex: a.AllocModifyIndex, Job: a.Job}
-}
-
-type runnerHook interface{ Name() string }
 
 func TestANomadClientFindsEveryMethodAndEveryToken(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{})
-	w := r.place(shop())
-	handed := make(chan map[string]map[string]*consulapi.ACLToken, 10)
-	var hook runnerHook
-	hook, err := hooks.NewNomadHook[*TaskEnv, *RunnerUpdateRequest](r.node, hooks.NomadConfig{
-		Alloc:     clientAlloc(w.alloc),
-		Node:      &ClientNode{ID: r.host.ID, SecretID: "the node's secret", Datacenter: "dc1"},
-		Signer:    widmgr.NomadSigner(clientSigner{r.signer}.SignIdentities),
-		SetTokens: func(tokens map[string]map[string]*consulapi.ACLToken) { handed <- tokens },
-	})
-	must.NoError(t, err)
-	must.Eq(t, "consul", hook.Name())
-
-	must.NoError(t, hook.(interface{ Prerun(*TaskEnv) error }).Prerun(&TaskEnv{}))
-	must.Eq(t, 41, r.signer.Requests()[0].MinIndex)
-	first := (<-handed)["default"]
+	a := r.link(withoutTransport).run(shop())
+	must.Eq(t, "consul", a.hook.Name())
+	must.Eq(t, createIndex-1, r.signer.Requests()[0].MinIndex, must.Sprint("a server has to wait until it knows the allocation, and no longer"))
 	owners := map[string]string{
 		"consul-service_${NOMAD_GROUP_NAME}-":    "nomad_service_web",
 		"consul-service_web-":                    "nomad_service_web",
 		"consul-service_app-${NOMAD_TASK_NAME}-": "nomad_service_app",
 		"consul_default/app":                     "nomad_task_app",
 	}
-	must.SliceContainsAll(t, slices.Collect(maps.Keys(owners)), slices.Collect(maps.Keys(first)))
+	must.SliceContainsAll(t, slices.Collect(maps.Keys(owners)), slices.Collect(maps.Keys(a.first["default"])))
 	for key, owner := range owners {
-		token, _, err := r.consul.ClientWith(t, first[key].SecretID).ACL().TokenReadSelf(nil)
-		must.NoError(t, err)
-		must.StrContains(t, token.Description, `"`+owner+`"`)
+		must.Eq(t, owner, r.requesterOf(a.first["default"][key].SecretID))
 	}
-
-	update := hook.(interface {
+	must.Error(t, a.hook.(interface {
 		Update(*RunnerUpdateRequest) error
-	}).Update
-	updated := testutil.Updated(t, w.alloc, shop("added"))
-	must.ErrorIs(t, update(&RunnerUpdateRequest{clientAlloc(updated)}), widmgr.ErrRefused)
-	must.NoError(t, r.signer.Admit(updated))
-	testutil.Eventually(t, func() error { return update(&RunnerUpdateRequest{clientAlloc(updated)}) })
-	must.MapContainsKey(t, (<-handed)["default"], "consul-service_added-")
-	must.MapLen(t, 4, first, must.Sprint("Nomad keeps the map, so it must not change"))
-	must.Error(t, update(nil))
-
-	hook.(interface{ PreKill() }).PreKill()
-	hook.(interface{ Shutdown() }).Shutdown()
-	must.Len(t, 4, w.inConsul())
-	must.NoError(t, hook.(interface{ Postrun() error }).Postrun())
-	must.NoError(t, hook.(interface{ Destroy() error }).Destroy())
-	r.drain()
-	w.mustBeGone()
+	}).Update(nil))
+	a.stop()
 }
 
 func TestOfTwoServicesWithOneIdentityNameNomadFindsTheLaterOnesToken(t *testing.T) {
@@ -127,4 +45,86 @@ func TestOfTwoServicesWithOneIdentityNameNomadFindsTheLaterOnesToken(t *testing.
 	found := hooks.NomadTokens(w.published[0])["default"]["consul-service_api-admin-http"]
 	must.Eq(t, w.accessors()["service api-admin"], found.AccessorID)
 	w.end()
+}
+
+func TestAServerThatLagsOrDoesNotKnowTheNodeYetIsAskedAgain(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	c := r.link(withTransport)
+	c.restartClient()
+	a := c.run(shop())
+	must.ErrorContains(t, r.awaitEvent(failed(consultoken.EventLogin)).Err, "Permission denied")
+
+	// The server hears of the update only after Nomad has registered the new service, with the agent's token.
+	a.alloc = testutil.Updated(t, a.alloc, shop("added"))
+	must.ErrorContains(t, a.tell(), "identity not found")
+	added := a.instances()[1]
+	must.Eq(t, r.config.Clusters["default"].Config.Token, a.registeredWith(added))
+	must.NoError(t, r.signer.Admit(a.alloc))
+	r.awaitEvent(succeeded(consultoken.EventRepeat))
+	must.Eq(t, "nomad_service_added", r.requesterOf(a.registeredWith(added)))
+	a.stop()
+}
+
+func TestAServiceRenamedToANameThatCannotWorkLeavesTheOthersUnaffected(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{checkEvery: 100 * time.Millisecond})
+	c := r.link(withTransport)
+	a := c.run(shop("old"))
+	_, refused := errors.AsType[*hooks.NameError](a.update(shop("bad.name")))
+	must.True(t, refused)
+
+	// After a restart no JWT is cached, so the identity that has left the job is in the batch.
+	c.restartClient()
+	for _, token := range r.node.Tokens(a.alloc.ID) {
+		r.deleteFromConsul(token)
+	}
+	for _, label := range shopTokens {
+		r.awaitEvent(func(event consultoken.Event) bool {
+			return event.Kind == consultoken.EventReplacement && labelOf(event.Key) == label
+		})
+	}
+	must.Eq(t, shopTokens, a.inConsul())
+	a.report(a.instances()[0], "alive", "critical")
+	a.awaitHealth(a.instances()[0], "critical")
+	a.stop()
+}
+
+// TestAnUpdateHoldsNomadForThreeSecondsAtMost holds the time to it, in fake time.
+func TestAStopIsNotHeldUpByAnUpdateThatWaitsForConsul(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	a := r.link(withTransport).run(shop())
+	release := make(chan struct{})
+	r.proxy.Inject(logins, testutil.Hold(release))
+	must.ErrorIs(t, a.update(shop("added")), consultoken.ErrStillTrying)
+	a.hook.(interface{ PreKill() }).PreKill()
+
+	// The work goes on behind, for the tasks that still drain.
+	close(release)
+	r.awaitEvent(succeeded(consultoken.EventRepeat))
+	must.Eq(t, "nomad_service_added", r.requesterOf(a.registeredWith(a.instances()[1])))
+	a.stop()
+}
+
+func TestABatchJobsServiceThatNomadRegistersAgainDuringTeardownLeavesNoGhost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	c := r.link(withTransport)
+	a := c.run(testutil.Group(testutil.Services("web")))
+	release := make(chan struct{})
+	r.proxy.Inject(logouts, testutil.Hold(release))
+	var postrun sync.WaitGroup
+	postrun.Go(a.postrun)
+
+	// Nomad wants the group's services until Postrun has returned.
+	r.awaitRequests(logouts, 1)
+	c.sync()
+	close(release)
+	postrun.Wait()
+	r.drain()
+	c.sync()
+	a.mustBeGone()
+	a.leave()
+	a.mustBeGone()
 }

@@ -102,7 +102,7 @@ func TestWantedTakesTheNearestCluster(t *testing.T) {
 	must.NoError(t, err)
 	var got []string
 	for _, login := range plan.Logins {
-		got = append(got, fmt.Sprint(label(login.Key()), " in ", login.Cluster))
+		got = append(got, fmt.Sprint(labelOf(login.Key()), " in ", login.Cluster))
 	}
 	must.Eq(t, []string{"service inherits in groups", "service chooses in own", "service app in tasks", "task app in tasks", "task log in groups"}, got)
 }

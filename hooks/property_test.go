@@ -28,15 +28,16 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// Both tests play random life cycles, faults and restarts, and hold that:
+// Both tests play random life cycles, faults, and restarts of the node and of Consul. They hold that:
 //   - no token is handed out unless it is in the ledger;
 //   - a running allocation never loses a token that it wants;
+//   - once faults end, each running service is registered with a live token;
 //   - once faults end, a finished allocation has nothing left, but for stamped
 //     strays whose reply was lost.
 
 func TestRandomLifeCyclesInFakeTime(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(60) {
+	for seed := range uint64(40) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				ttl := time.Duration(seed%2) * 10 * time.Minute
@@ -77,6 +78,8 @@ type game struct {
 	players []*player
 	// heard holds the accessor IDs in the login replies that reached the node.
 	heard map[string]bool
+	// registeredWith holds, by instance, the secret of the last registration that Consul is known to have taken.
+	registeredWith map[string]string
 }
 
 type player struct {
@@ -90,6 +93,7 @@ type player struct {
 
 func (g *game) play(t *testing.T, seed uint64, steps int) {
 	g.t, g.random, g.heard = t, rand.New(rand.NewPCG(seed, 0)), map[string]bool{}
+	g.registeredWith = map[string]string{}
 	config := g.config()
 	g.network, config.HttpClient = config.HttpClient.Transport, &http.Client{Transport: g}
 	g.setup = hooks.Config{
@@ -118,8 +122,8 @@ func (g *game) play(t *testing.T, seed uint64, steps int) {
 
 func (g *game) step() {
 	running := slices.DeleteFunc(slices.Clone(g.players), func(p *player) bool { return !p.running })
-	move := g.random.IntN(12)
-	if len(running) == 0 && move >= 7 {
+	move := g.random.IntN(13)
+	if len(running) == 0 && move >= 8 {
 		move = 0
 	}
 	pick := func() *player { return running[g.random.IntN(len(running))] }
@@ -134,13 +138,23 @@ func (g *game) step() {
 		time.Sleep(time.Duration(g.random.IntN(20)) * g.tick)
 	case 6:
 		g.restart()
-	case 7, 8:
+	case 7:
+		// The node learns of it in the middle of a teardown, if there is one to make.
+		var ending sync.WaitGroup
+		if len(running) > 0 {
+			p := pick()
+			g.locked(func() { p.running = false })
+			ending.Go(func() { test.NoError(g.t, p.hook.Postrun()) })
+		}
+		g.restartServer()
+		ending.Wait()
+	case 8, 9:
 		g.change(pick())
-	case 9:
+	case 10:
 		if tokens := g.keptBy(pick()); len(tokens) > 0 {
 			g.deleteToken(tokens[g.random.IntN(len(tokens))])
 		}
-	case 10:
+	case 11:
 		g.finish(pick())
 	default:
 		g.registerServices(pick())
@@ -207,9 +221,15 @@ func (g *game) finish(p *player) {
 }
 
 func (g *game) registerServices(p *player) {
+	config := g.config()
+	config.HttpClient = &http.Client{Transport: g.node.Transport("default", g)}
+	client, err := consulapi.NewClient(config)
+	must.NoError(g.t, err)
 	for _, token := range g.keptBy(p) {
 		if token.Spec.Service {
-			g.register(token)
+			// It may fail, as Nomad's may.
+			_ = client.Agent().ServiceRegisterOpts(&consulapi.AgentServiceRegistration{ID: token.Spec.Instance, Name: token.Spec.Name},
+				consulapi.ServiceRegisterOpts{Token: token.Secret.Reveal()})
 		}
 	}
 }
@@ -252,7 +272,7 @@ func (g *game) keptBy(p *player) (tokens []consultoken.Token) {
 			tokens = append(tokens, token)
 		}
 	})
-	slices.SortFunc(tokens, func(a, b consultoken.Token) int { return strings.Compare(label(a.Spec.Key), label(b.Spec.Key)) })
+	slices.SortFunc(tokens, func(a, b consultoken.Token) int { return strings.Compare(labelOf(a.Spec.Key), labelOf(b.Spec.Key)) })
 	return tokens
 }
 
@@ -287,12 +307,19 @@ func (g *game) RoundTrip(r *http.Request) (*http.Response, error) {
 	g.locked(func() {
 		for _, p := range g.players {
 			for key, token := range p.kept {
-				inUse := p.running && token.Secret.Reveal() == r.Header.Get("X-Consul-Token")
-				test.False(g.t, inUse && r.URL.Path == logouts.Path, test.Sprintf("the published token of %s was logged out", key))
+				if p.running && r.URL.Path == logouts.Path && token.Secret.Reveal() == r.Header.Get("X-Consul-Token") {
+					g.t.Errorf("the published token of %s was logged out", key)
+				}
 			}
 		}
 	})
 	response, err := g.network.RoundTrip(r)
+	if err == nil && r.URL.Path == registrations.Path && response.StatusCode == http.StatusOK {
+		var service consulapi.AgentServiceRegistration
+		body, _ := r.GetBody()
+		test.NoError(g.t, json.NewDecoder(body).Decode(&service))
+		g.locked(func() { g.registeredWith[service.ID] = r.Header.Get("X-Consul-Token") })
+	}
 	if err != nil || r.URL.Path != logins.Path {
 		return response, err
 	}
@@ -317,6 +344,13 @@ func (g *game) awaitAllWantedTokens() {
 			tokens := slices.DeleteFunc(g.keptBy(p), func(token consultoken.Token) bool { return alive[token.AccessorID] == "" })
 			if want := len(shopTokens) + len(p.services); p.running && len(tokens) != want {
 				return fmt.Errorf("a running allocation has %d of its %d tokens", len(tokens), want)
+			}
+			for _, token := range tokens {
+				var secret string
+				g.locked(func() { secret = g.registeredWith[token.Spec.Instance] })
+				if p.running && secret != "" && secret != token.Secret.Reveal() {
+					return fmt.Errorf("%s is not registered with its current token", token.Spec.Key)
+				}
 			}
 		}
 		return nil

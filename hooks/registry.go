@@ -14,7 +14,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 )
 
-var errCatalogHidden = errors.New("Consul hides all or part of it from the agent's token")
+var errCatalogHidden = errors.New("the node is missing, or Consul hides all or part of it from the agent's token")
 
 var plainStart = regexp.MustCompile(`^[\w-]*`)
 

@@ -16,6 +16,8 @@ func TestARestartReusesTokensEvenWithConsulDown(t *testing.T) {
 	r := newRig(t, rigOptions{})
 	w := r.start(shop())
 	before := w.accessors()
+	// A restart waits for Consul no longer than the budget.
+	r.config.Budget = 300 * time.Millisecond
 	for _, fault := range []func(){
 		func() {},
 		r.proxy.Down,
@@ -126,7 +128,7 @@ func TestARestartBetweenRecordingAndPublishingRetiresTheOldToken(t *testing.T) {
 	w.intercept(func([]consultoken.Token) error { return os.ErrPermission })
 	// Consul calls the token dead, so that a live one is replaced.
 	lie := r.proxy.Inject(testutil.Match{Path: reads.Path, Contains: old.Secret.Reveal()}, testutil.Answer(403, "ACL not found"))
-	r.awaitLog("could not publish")
+	r.awaitEvent(failed(consultoken.EventPublish))
 	must.NoError(t, r.usable(old))
 	must.Len(t, 4, w.inConsul())
 	lie.Remove()

@@ -3,6 +3,7 @@ package hooks_test
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -47,6 +48,7 @@ type rig struct {
 	signer *testutil.MockSigner
 	host   *api.Node
 	logs   *testutil.Buffer
+	events *eventLog
 	config hooks.Config
 	node   *hooks.Node
 }
@@ -59,7 +61,7 @@ type rigOptions struct {
 
 func newRig(t testing.TB, options rigOptions) *rig {
 	t.Helper()
-	r := &rig{t: t, consul: testutil.StartConsul(t, testutil.ConsulOptions{}), signer: testutil.NewMockSigner(t), host: testutil.Node(), logs: &testutil.Buffer{}}
+	r := &rig{t: t, consul: testutil.StartConsul(t, testutil.ConsulOptions{}), signer: testutil.NewMockSigner(t), host: testutil.Node(), logs: &testutil.Buffer{}, events: &eventLog{}}
 	if r.server = r.consul; options.clientAgent {
 		r.consul = testutil.StartConsul(t, testutil.ConsulOptions{NodeName: "agent1", Join: r.server, Config: `acl { token_ttl = "5s" }`})
 	}
@@ -70,6 +72,7 @@ func newRig(t testing.TB, options rigOptions) *rig {
 		LedgerPath: filepath.Join(t.TempDir(), "ledger.db"),
 		Budget:     options.budget,
 		CheckEvery: options.checkEvery,
+		OnEvent:    r.events.add,
 		Logger:     hclog.New(&hclog.LoggerOptions{Output: r.logs, Level: hclog.Trace}),
 	}
 	r.restart()
@@ -100,14 +103,49 @@ func (r *rig) drain() {
 	must.NoError(r.t, r.node.Drain(ctx))
 }
 
-func (r *rig) awaitLog(text string) {
+// eventLog holds what a node has told of itself.
+type eventLog struct {
+	mu  sync.Mutex
+	all []consultoken.Event
+}
+
+func (l *eventLog) add(event consultoken.Event) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.all = append(l.all, event)
+}
+
+// eventFilter selects events.
+type eventFilter func(consultoken.Event) bool
+
+func succeeded(kind consultoken.EventKind) eventFilter {
+	return func(event consultoken.Event) bool { return event.Kind == kind && event.Err == nil }
+}
+
+func failed(kind consultoken.EventKind) eventFilter {
+	return func(event consultoken.Event) bool { return event.Kind == kind && event.Err != nil }
+}
+
+func (f eventFilter) of(token consultoken.Token) eventFilter {
+	return func(event consultoken.Event) bool { return f(event) && event.AccessorID == token.AccessorID }
+}
+
+func (l *eventLog) that(filter eventFilter) []consultoken.Event {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(l.all), func(event consultoken.Event) bool { return !filter(event) })
+}
+
+// awaitEvent returns the first event that the filter selects.
+func (r *rig) awaitEvent(filter eventFilter) consultoken.Event {
 	r.t.Helper()
 	testutil.Eventually(r.t, func() error {
-		if !strings.Contains(r.logs.String(), text) {
-			return fmt.Errorf("%q was not logged", text)
+		if len(r.events.that(filter)) == 0 {
+			return errors.New("the event has not come")
 		}
 		return nil
 	})
+	return r.events.that(filter)[0]
 }
 
 func (r *rig) awaitRequests(match testutil.Match, count int) {
@@ -120,6 +158,16 @@ func (r *rig) awaitRequests(match testutil.Match, count int) {
 	})
 }
 
+func awaitHits(t *testing.T, rule *testutil.Rule, count int) {
+	t.Helper()
+	testutil.Eventually(t, func() error {
+		if rule.Hits() < count {
+			return fmt.Errorf("the fault has hit %d of %d requests", rule.Hits(), count)
+		}
+		return nil
+	})
+}
+
 // shop wants the tokens "service web", "service app" and "task app".
 func shop(moreServices ...string) *api.TaskGroup {
 	return testutil.Group(testutil.Services(append([]string{"${NOMAD_GROUP_NAME}"}, moreServices...)...), testutil.Task("app", "${NOMAD_TASK_NAME}"))
@@ -127,11 +175,16 @@ func shop(moreServices ...string) *api.TaskGroup {
 
 var shopTokens = []string{"service app", "service web", "task app"}
 
-// workload is an allocation and its hook. It plays Nomad's part.
-type workload struct {
-	*hooks.Hook
+// placed is an allocation on the rig's node.
+type placed struct {
 	*rig
 	alloc *api.Allocation
+}
+
+// workload is an allocation whose hook the test calls itself.
+type workload struct {
+	*hooks.Hook
+	placed
 
 	mu        sync.Mutex
 	published [][]consultoken.Token
@@ -154,7 +207,7 @@ func (r *rig) start(group *api.TaskGroup) *workload {
 func (r *rig) attach(alloc *api.Allocation) *workload {
 	r.t.Helper()
 	must.NoError(r.t, r.signer.Admit(alloc))
-	w := &workload{rig: r, alloc: alloc}
+	w := &workload{placed: placed{r, alloc}}
 	var err error
 	w.Hook, err = r.node.NewHook(hooks.HookConfig{Alloc: alloc, Node: r.host, Signer: r.signer, Publish: w.publish})
 	must.NoError(r.t, err)
@@ -194,7 +247,7 @@ func (w *workload) publishes() int {
 	return len(w.published)
 }
 
-func label(key consultoken.Key) string {
+func labelOf(key consultoken.Key) string {
 	if key.Service {
 		return "service " + key.Name
 	}
@@ -208,7 +261,7 @@ func (w *workload) tokens() map[string]consultoken.Token {
 	byLabel := map[string]consultoken.Token{}
 	if len(w.published) > 0 {
 		for _, token := range w.published[len(w.published)-1] {
-			byLabel[label(token.Spec.Key)] = token
+			byLabel[labelOf(token.Spec.Key)] = token
 		}
 	}
 	return byLabel
@@ -222,15 +275,28 @@ func (w *workload) accessors() map[string]string {
 	return accessors
 }
 
-func (w *workload) update(group *api.TaskGroup) error {
+// update waits for the outcome, which on a busy machine can take longer than one Update does.
+func (w *workload) update(group *api.TaskGroup) (outcome error) {
+	w.t.Helper()
+	w.change(group)
+	testutil.Eventually(w.t, func() error {
+		if outcome = w.Update(w.alloc); errors.Is(outcome, consultoken.ErrStillTrying) {
+			return outcome
+		}
+		return nil
+	})
+	return outcome
+}
+
+// change updates the allocation on Nomad's servers only.
+func (w *placed) change(group *api.TaskGroup) {
 	w.t.Helper()
 	w.alloc = testutil.Updated(w.t, w.alloc, group)
 	must.NoError(w.t, w.signer.Admit(w.alloc))
-	return w.Update(w.alloc)
 }
 
 // inConsul returns the labels of the allocation's tokens in Consul, sorted.
-func (w *workload) inConsul() []string {
+func (w *placed) inConsul() []string {
 	w.t.Helper()
 	var labels []string
 	for _, token := range w.consul.TokensOf(w.t, w.alloc.ID) {
@@ -278,7 +344,7 @@ func (w *workload) register(names ...string) {
 	}
 }
 
-func (w *workload) awaitInstance(id string) {
+func (w *placed) awaitInstance(id string) {
 	w.t.Helper()
 	testutil.Eventually(w.t, func() error {
 		if !slices.Contains(w.consul.InstancesOf(w.t, w.alloc.ID), id) {
@@ -290,8 +356,22 @@ func (w *workload) awaitInstance(id string) {
 
 func (w *workload) deleteToken(label string) {
 	w.t.Helper()
-	_, err := w.consul.Client.ACL().TokenDelete(w.tokens()[label].AccessorID, nil)
-	must.NoError(w.t, err)
+	w.deleteFromConsul(w.tokens()[label])
+}
+
+func (r *rig) deleteFromConsul(token consultoken.Token) {
+	r.t.Helper()
+	_, err := r.consul.Client.ACL().TokenDelete(token.AccessorID, nil)
+	must.NoError(r.t, err)
+}
+
+// requesterOf returns the workload that a live token's stamp names, such as "nomad_service_web".
+func (r *rig) requesterOf(secret string) string {
+	r.t.Helper()
+	token, _, err := r.consul.ClientWith(r.t, secret).ACL().TokenReadSelf(nil)
+	must.NoError(r.t, err)
+	stamp, _ := consultoken.ParseStamp(token.Description)
+	return stamp.RequestedBy
 }
 
 // end tears down, waits for the node, and asks Consul what is left.
@@ -302,7 +382,7 @@ func (w *workload) end() {
 	w.mustBeGone()
 }
 
-func (w *workload) mustBeGone() {
+func (w *placed) mustBeGone() {
 	w.t.Helper()
 	must.SliceEmpty(w.t, w.inConsul())
 	must.SliceEmpty(w.t, w.consul.InstancesOf(w.t, w.alloc.ID))

@@ -2,12 +2,14 @@ package hooks_test
 
 import (
 	"encoding/json"
+	"slices"
 	"testing"
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -15,6 +17,10 @@ var (
 	agentRemovals   = testutil.Match{Path: "/v1/agent/service/deregister/"}
 	catalogRemovals = testutil.Match{Path: "/v1/catalog/deregister"}
 )
+
+// leastPrivilege has no acl or agent rule, and cannot write a node.
+const leastPrivilege = `service_prefix "" { policy = "write" }
+node_prefix "" { policy = "read" }`
 
 func TestConsulDownAtTeardownIsRetriedInTheBackgroundAndAcrossRestarts(t *testing.T) {
 	t.Parallel()
@@ -45,6 +51,9 @@ func TestOnlyConsulsOwnWordEndsALogout(t *testing.T) {
 func TestATokenDeletedBeforeTheJobStopsLeavesNoGhost(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{})
+	r.host.Attributes["unique.consul.name"] = r.consul.NodeName
+	r.config.Clusters["default"].Config.Token = r.consul.NewToken(t, leastPrivilege)
+	r.restart()
 	for _, nomadGoesFirst := range []bool{false, true} {
 		w := r.start(shop())
 		w.register()
@@ -65,15 +74,19 @@ func TestATokenDeletedBeforeTheJobStopsLeavesNoGhost(t *testing.T) {
 // Nomad calls Postrun while a finished batch job's group services are still registered.
 func TestABatchJobOrOneWith31GroupServicesLeavesNoGhost(t *testing.T) {
 	t.Parallel()
+	r := newRig(t, rigOptions{})
 	for _, count := range []int{1, 31} {
-		r := newRig(t, rigOptions{})
+		began := time.Now()
+		since := func(match testutil.Match) []testutil.Request {
+			return slices.DeleteFunc(r.proxy.Requests(match), func(request testutil.Request) bool { return request.Began.Before(began) })
+		}
 		w := r.start(testutil.Group(testutil.NumberedServices(count)))
 		w.register()
 		w.end()
 
-		removals, firstLogout := r.proxy.Requests(agentRemovals), r.proxy.Requests(logouts)[0]
+		removals, firstLogout := since(agentRemovals), since(logouts)[0]
 		must.Len(t, count, removals)
-		for _, request := range append(removals, r.proxy.Requests(testutil.Match{Path: "/v1/catalog/"})...) {
+		for _, request := range append(removals, since(testutil.Match{Path: "/v1/catalog/"})...) {
 			must.True(t, request.Began.Before(firstLogout.Began))
 			must.Eq(t, r.config.Clusters["default"].Config.Token, request.Token)
 		}
@@ -95,7 +108,7 @@ service "guarded" { policy = "read" }`)
 	r.drain()
 	must.SliceEmpty(t, w.inConsul())
 	must.Eq(t, []string{w.tokens()["service guarded"].Spec.Instance}, r.consul.InstancesOf(t, w.alloc.ID))
-	must.StrContains(t, r.logs.String(), "needs service:write and node:write")
+	must.ErrorContains(t, r.awaitEvent(failed(consultoken.EventRemoval)).Err, "needs service:write and node:read")
 }
 
 func TestAnInstanceThatWillNotGoDelaysTheLogoutsOnlyForTheBudget(t *testing.T) {

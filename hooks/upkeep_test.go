@@ -142,13 +142,16 @@ func TestAServiceThatTheAgentsTokenCannotSeeIsNotTakenForGone(t *testing.T) {
 	w := r.start(shop("old"))
 	w.register()
 	must.NoError(t, w.update(shop()))
-	r.awaitLog("asking the agent for")
+	must.ErrorContains(t, r.awaitEvent(failed(consultoken.EventRemoval)).Err, "asking the agent for")
 	must.SliceContains(t, w.inConsul(), "service old")
 
-	must.NoError(t, w.Postrun())
+	// The tokens wait for their services only for the budget.
+	r.config.Budget = time.Second
+	must.NoError(t, w.restarted().Postrun())
 	r.drain()
 	must.SliceEmpty(t, w.inConsul())
-	must.StrContains(t, r.logs.String(), "hides all or part of it from the agent's token")
+	failures := r.events.that(failed(consultoken.EventRemoval))
+	must.ErrorContains(t, failures[len(failures)-1].Err, "hides all or part of it from the agent's token")
 }
 
 func TestARefusedNameInAnUpdateHoldsUpNoOther(t *testing.T) {

@@ -21,6 +21,8 @@ const (
 	followerLags
 	repliesLost
 	slow
+	// replaying is a server that calls live tokens unknown, behind an agent that cannot resolve the node's.
+	replaying
 	faultCount
 )
 
@@ -31,7 +33,7 @@ type world interface {
 	// descriptions maps the accessor ID of each login token to its description.
 	descriptions() map[string]string
 	deleteToken(consultoken.Token)
-	register(consultoken.Token)
+	restartServer()
 	instanceCount(allocID string) int
 }
 
@@ -58,6 +60,12 @@ func (r realConsul) inject(fault fault) {
 		r.proxy.Inject(testutil.Match{Method: http.MethodPost}, testutil.DropReply())
 	case slow:
 		r.proxy.Inject(testutil.Match{}, testutil.Delay(300*time.Millisecond))
+	case replaying:
+		for _, match := range []testutil.Match{logins, logouts, {Contains: "stale="}} {
+			r.proxy.Inject(match, notFound)
+		}
+		r.proxy.Inject(testutil.Match{Path: "/v1/agent/services"}, testutil.Answer(200, "{}"))
+		r.proxy.Inject(testutil.Match{Path: "/v1/agent/service/"}, testutil.Answer(403, "Permission denied"))
 	default:
 	}
 }
@@ -76,10 +84,9 @@ func (r realConsul) deleteToken(token consultoken.Token) {
 	}
 }
 
-func (r realConsul) register(token consultoken.Token) {
-	// The token may be dead, and then Nomad fails to register too.
-	_ = r.consul.Client.Agent().ServiceRegisterOpts(&consulapi.AgentServiceRegistration{ID: token.Spec.Instance, Name: token.Spec.Name},
-		consulapi.ServiceRegisterOpts{Token: token.Secret.Reveal()})
+func (r realConsul) restartServer() {
+	r.server.Kill()
+	r.server.Resume(r.t)
 }
 
 func (r realConsul) instanceCount(allocID string) int { return len(r.consul.InstancesOf(r.t, allocID)) }
