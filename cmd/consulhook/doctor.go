@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -20,7 +21,8 @@ const liveLimit = 5 * time.Minute
 type doctorFlags struct {
 	jobFlags
 	doctor.Options
-	uses []string
+	uses       []string
+	authMethod string
 }
 
 func newDoctorCommand() *cobra.Command {
@@ -52,8 +54,9 @@ environment of the program that fails. It exits 1 if any finding is an error.
 	flags.StringVar(&f.Live.Job, "job", "", "compare the allocations of the job with this `ID` with Consul")
 	flags.BoolVar(&f.Live.All, "all", false, "compare all allocations of the region with Consul")
 	flags.StringSliceVar(&f.uses, "for", nil, "check that the tokens will do for this `use`: nomad-client or reaper (repeatable)")
-	flags.StringVar(&f.ServiceAuthMethod, "service-auth-method", "", "the auth `method` for services (default: the Nomad agent's, else nomad-workloads)")
-	flags.StringVar(&f.TaskAuthMethod, "task-auth-method", "", "the auth `method` for tasks (default: the Nomad agent's, else nomad-workloads)")
+	flags.StringVar(&f.authMethod, "auth-method", "", "the auth `method` for services and tasks, as given to bootstrap (default: the Nomad agent's, else nomad-workloads)")
+	flags.StringVar(&f.ServiceAuthMethod, "service-auth-method", "", "the auth `method` for services, if it is another")
+	flags.StringVar(&f.TaskAuthMethod, "task-auth-method", "", "the auth `method` for tasks, if it is another")
 	flags.StringVar(&f.ConsulLookupFile, "consul-lookup-token-file", "", "use the acl:read token in this `file` only to see if an unknown Consul token is an accessor ID")
 	flags.StringVar(&f.NomadLookupFile, "nomad-lookup-token-file", "", "use the management token in this `file` only to see if an unknown Nomad token is an accessor ID")
 	flags.DurationVar(&f.Timeout, "timeout", doctor.DefaultTimeout, "end within this `duration`, whatever hangs; if it is not given, each job file gets that long, and allocations get "+liveLimit.String())
@@ -114,6 +117,7 @@ func (f *doctorFlags) complete(cmd *cobra.Command, args []string) error {
 		}
 		f.Uses = append(f.Uses, doctor.Use(name))
 	}
+	f.ServiceAuthMethod, f.TaskAuthMethod = cmp.Or(f.ServiceAuthMethod, f.authMethod), cmp.Or(f.TaskAuthMethod, f.authMethod)
 	subjects := min(len(args), 1)
 	for _, name := range []string{"alloc", "job", "all"} {
 		if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" {

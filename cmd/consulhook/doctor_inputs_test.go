@@ -77,7 +77,11 @@ func doctorInputCases() []doctorCase {
 				r.trust(func(m *doctorMethod) { m.rules[1].BindName = role.Name })
 			})},
 		{system: job, level: fault, code: doctor.GatewayDenied, says: []string{"service:write", `"legacy-db"`}, cause: input("terminating-gateway", ownMethod), then: doctorFixWorks()},
-		{name: "an upstream", system: job, level: fault, code: doctor.TokenLocal, says: []string{`upstream "back"`, `"dc2"`}, cause: input("upstream-other-dc", ownMethod), then: doctorFixWorks()},
+		{name: "an upstream", system: job, level: fault, code: doctor.TokenLocal, says: []string{`upstream "back"`, `"dc2"`}, cause: input("upstream-other-dc", ownMethod),
+			then: func(r *doctorRun, found doctor.Finding, all doctorFindings) {
+				doctorFixWorks()(r, found, all)
+				r.mustKeepForeignFields()
+			}},
 
 		{name: "with token replication", system: consul, level: fault, code: doctor.TokenLocal, says: []string{`local to datacenter "dc1"`, `in "dc3"`},
 			cause: localToken(func(c *doctorCluster) *testutil.Consul { return c.replicating })},

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 	nomadapi "github.com/hashicorp/nomad/api"
@@ -162,6 +163,8 @@ func doctorLiveCases() []doctorCase {
 		{name: "beside a healthy allocation with the same names", system: job, level: fault, code: doctor.TokenGone, says: []string{"may be stale"},
 			cause: func(r *doctorRun) {
 				r.add("--alloc", r.runJob(doctorJob{group: service("twin")}).ID)
+				// The twin starts too late to be taken for a rival, so its token looks like a spare one.
+				time.Sleep(5 * time.Second)
 				r.runJob(doctorJob{group: service("twin")})
 				r.awaitPassing("twin", 2)
 				r.deleteToken("twin")
@@ -215,6 +218,16 @@ func doctorLiveCases() []doctorCase {
 				finish(r.t, 1, r.env, append(r.args, "--strict")...)
 				replacingFixes(r, found, all)
 			}},
+		{name: "added in place, beside a lost token", system: job, level: fault, code: doctor.TokenGone, says: []string{`service "sound"`},
+			cause: func(r *doctorRun) {
+				first := r.runJob(doctorJob{group: service("sound")})
+				must.Eq(r.t, first.ID, r.nomad.Run(r.t, strings.Replace(r.hcl, service("sound"), service("sound")+service("x-${NOMAD_META_teir}"), 1)).ID)
+				r.deleteToken("sound")
+				r.add("--alloc", first.ID)
+			},
+			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
+				all.at(warning).find(r.t, doctor.NameRefused, r.alloc.ID, "${NOMAD_META_tier}")
+			}},
 		{name: "an update that only adds a tag", system: job, level: info, code: doctor.Allocations,
 			cause: func(r *doctorRun) {
 				first := r.runJob(doctorJob{group: service("tagged")})
@@ -235,7 +248,7 @@ func doctorLiveCases() []doctorCase {
 				all.find(r.t, doctor.LoginFailed, "no binding rule matches")
 				_, _, err := r.nomad.Client.Jobs().Deregister(r.args[len(r.args)-1], false, &nomadapi.WriteOptions{Namespace: "roleless"})
 				must.NoError(r.t, err)
-				r.findings().find(r.t, doctor.NoAllocation)
+				r.findings().at(info).find(r.t, doctor.NoAllocation, "has ended or was stopped")
 			}},
 		{system: job, level: fault, code: doctor.TemplateStuck, says: []string{"kv.block(default/absent)", "does not exist"},
 			cause: failing(doctorJob{task: "consul {}\n" + template(`{{ key "default/absent" }}`)}, "Missing: "),

@@ -151,7 +151,7 @@ func (f doctorFindings) of(system doctor.System) doctorFindings {
 }
 
 // find fails unless a finding has the code, and every text in its message or fix.
-func (f doctorFindings) find(t *testing.T, code doctor.Code, texts ...string) doctor.Finding {
+func (f doctorFindings) find(t testing.TB, code doctor.Code, texts ...string) doctor.Finding {
 	t.Helper()
 	found := f.where(func(finding doctor.Finding) bool {
 		return finding.Code == code && !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(finding.Message+"\n"+finding.Fix, text) })
@@ -282,7 +282,7 @@ func documentedDoctorCodes(t *testing.T) (codes []doctor.Code) {
 func TestDoctorCodesAreCausedAndDocumented(t *testing.T) {
 	t.Parallel()
 	var caused []doctor.Code
-	for _, c := range append(slices.Concat(doctorCases(), doctorLiveCases()), doctorSecondClientCase()) {
+	for _, c := range append(slices.Concat(doctorCases(), doctorLiveCases()), doctorSecondClientCase(), doctorSecondNomadCase()) {
 		caused = append(caused, c.code)
 	}
 	documented := documentedDoctorCodes(t)

@@ -14,7 +14,6 @@ import (
 
 	"github.com/go-jose/go-jose/v4"
 	"github.com/hashicorp/consul/api"
-	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/doctor"
@@ -24,10 +23,11 @@ import (
 
 // doctorMethod is an auth method of one case's own.
 type doctorMethod struct {
-	name   string
-	config workloadauth.JWTConfig
-	ttl    time.Duration
-	rules  []*api.ACLBindingRule
+	name     string
+	config   workloadauth.JWTConfig
+	ttl      time.Duration
+	locality string
+	rules    []*api.ACLBindingRule
 }
 
 // trust makes a sound auth method, as edit changes it, and has the run check that one.
@@ -38,6 +38,7 @@ func (r *doctorRun) trust(edit func(*doctorMethod)) {
 	method, err := m.config.Method(m.name)
 	must.NoError(r.t, err)
 	method.MaxTokenTTL, method.Description, method.DisplayName = m.ttl, "not ours", "theirs"
+	method.TokenLocality, method.Config["ClockSkewLeeway"] = m.locality, 7000
 	_, _, err = r.consul.Client.ACL().AuthMethodCreate(method, nil)
 	must.NoError(r.t, err)
 	for _, rule := range m.rules {
@@ -45,20 +46,22 @@ func (r *doctorRun) trust(edit func(*doctorMethod)) {
 		_, _, err := r.consul.Client.ACL().BindingRuleCreate(rule, nil)
 		must.NoError(r.t, err)
 	}
-	r.add("--service-auth-method", m.name, "--task-auth-method", m.name)
+	r.add("--auth-method", m.name)
 }
 
 // mustKeepForeignFields checks the method that trust made last.
-func (r *doctorRun) mustKeepForeignFields() {
+func (r *doctorRun) mustKeepForeignFields() *api.ACLAuthMethod {
 	method, _, err := r.consul.Client.ACL().AuthMethodRead(r.args[len(r.args)-1], nil)
 	must.NoError(r.t, err)
-	must.Eq(r.t, "not ours, theirs", method.Description+", "+method.DisplayName)
+	must.Eq(r.t, "not ours, theirs, 7000", fmt.Sprintf("%s, %s, %v", method.Description, method.DisplayName, method.Config["ClockSkewLeeway"]))
+	return method
 }
 
-func (r *doctorRun) configFile(config workloadauth.JWTConfig) string {
-	encoded, err := json.Marshal(config)
+// configFile holds the Config of the method that trust made last, with one replacement.
+func (r *doctorRun) configFile(old, replacement string) string {
+	encoded, err := json.Marshal(r.mustKeepForeignFields().Config)
 	must.NoError(r.t, err)
-	return r.file("config.json", string(encoded))
+	return r.file("config.json", strings.Replace(string(encoded), old, replacement, 1))
 }
 
 func doctorKeys(t *testing.T, nomad *testutil.Nomad) (keys []string) {
@@ -120,13 +123,6 @@ func doctorTrustCases() []doctorCase {
 			r.trust(func(m *doctorMethod) { m.config.JWKSURL, m.config.JWTValidationPubKeys = "", doctorKeys(r.t, r.strict) })
 		}},
 		{name: "a copy of the keys that is complete", system: consul, level: info, code: doctor.Trusted, cause: (*doctorRun).useStrictNomad},
-		{system: consul, level: warning, code: doctor.StaticKeys, says: []string{"is behind", "bootstrap --only keys --copy-keys --auth-method n"}, cause: func(r *doctorRun) {
-			rotating := testutil.StartNomad(r.t, testutil.NomadOptions{})
-			r.set(rotating.Env()...)
-			r.trust(func(m *doctorMethod) { m.config.JWKSURL, m.config.JWTValidationPubKeys = "", doctorKeys(r.t, rotating) })
-			_, _, err := rotating.Client.Keyring().Rotate(&nomadapi.KeyringRotateOptions{PublishTime: time.Now().Add(time.Hour).UnixNano()}, nil)
-			must.NoError(r.t, err)
-		}},
 		{system: consul, level: warning, code: doctor.JWKSUnreachable, cause: func(r *doctorRun) {
 			proxy := testutil.StartProxy(r.t, r.nomad.Address)
 			r.trust(func(m *doctorMethod) { m.config.JWKSURL = "http://" + proxy.Address + "/.well-known/jwks.json" })
@@ -135,14 +131,15 @@ func doctorTrustCases() []doctorCase {
 		{name: "a rule's claim is misspelt", system: consul, level: fault, code: doctor.ClaimMappings,
 			says: []string{"use value.nomad_service,", "Nomad signs nomad_namespace", "nomad_svc to value.nomad_service"},
 			cause: doctorTrusting(func(m *doctorMethod) {
+				m.name, m.ttl, m.locality = m.name+"-exec", time.Hour, "global"
 				delete(m.config.ClaimMappings, "nomad_service")
 				m.config.ClaimMappings["nomad_svc"] = "nomad_service"
 			}),
 			then: func(r *doctorRun, found doctor.Finding, all doctorFindings) {
-				config := workloadauth.NomadConfig()
-				config.JWKSURL = r.nomad.JWKSURL()
-				doctorFixWorks("FILE", r.configFile(config))(r, found, all)
-				r.mustKeepForeignFields()
+				doctorFixWorks("FILE", r.configFile("nomad_svc", "nomad_service"))(r, found, all)
+				method := r.mustKeepForeignFields()
+				must.Eq(r.t, "global", method.TokenLocality)
+				must.Eq(r.t, time.Hour, method.MaxTokenTTL)
 			}},
 		{name: "an idle one", system: consul, level: warning, code: doctor.ClaimMappings, says: []string{`"nomad_job"`},
 			cause: doctorTrusting(func(m *doctorMethod) { m.config.ClaimMappings["nomad_job"] = "job" })},

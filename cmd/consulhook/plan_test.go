@@ -176,7 +176,14 @@ func TestPlanTakesVariablesWithTheProgramOrAServer(t *testing.T) {
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{})
 	args := []string{writeFile(t, "job.hcl", variableJob), "-var", "name=cart", "-var-file=" + writeFile(t, "prod.vars", asUTF16("tier = \"gold\"\r\n", binary.LittleEndian))}
 	must.Eq(t, "cart-gold", planJSON(t, nil, args...).Logins[0].Name)
-	must.Eq(t, "cart-gold", planJSON(t, append(nomad.Env(), "NOMAD_BIN=", "PATH="), args...).Logins[0].Name)
+	onServer := append(nomad.Env(), "NOMAD_BIN=", "PATH=")
+	must.Eq(t, "cart-gold", planJSON(t, onServer, args...).Logins[0].Name)
+	for _, env := range [][]string{nil, onServer} {
+		must.Eq(t, "cart-gold", planJSON(t, env, append(args, "-var", "other=1", "-hcl2-strict=false")...).Logins[0].Name)
+		refusal := finish(t, 1, env, "plan", "--json", args[0]).output()
+		must.StrContains(t, refusal, "Unset variable")
+		must.StrNotContains(t, refusal, "nil")
+	}
 }
 
 func TestPlanRefusesInputPastItsLimits(t *testing.T) {

@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -25,6 +26,8 @@ type allocation struct {
 	// workloads is empty if unplanned is set.
 	workloads []*workload
 	unplanned error
+	// refusals are about the services that are left out because their names cannot work.
+	refusals []Finding
 	// historyLost is set if Nomad has dropped the version of the job that the allocation started with.
 	historyLost bool
 	// hooked is set if the proxy or the hook makes the logins on its node.
@@ -71,21 +74,25 @@ func (l *look) read(ctx context.Context, ids []string, progress func(done, total
 	return allocations, request.ForEach(ctx, allocations, l.readHistory)
 }
 
+// standIn names the identity of a service that has none. The planner would skip it, but Nomad registers it.
+const standIn = "none"
+
 func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 	a := &allocation{Allocation: alloc, node: node}
 	if a.group, a.unplanned = taskenv.Group(alloc); a.unplanned != nil {
 		a.group = &api.TaskGroup{}
 		return a
 	}
-	// The planner skips a service that has no identity, but Nomad registers that too.
-	const standIn = "none"
 	for _, task := range append([]*api.Task{{Services: a.group.Services}}, a.group.Tasks...) {
 		for _, service := range task.Services {
 			service.Identity = cmp.Or(service.Identity, &api.WorkloadIdentity{Name: standIn})
 		}
 	}
-	var wanted hooks.Plan
-	wanted, a.unplanned = hooks.Wanted(alloc, node)
+	wanted, err := hooks.Wanted(alloc, node)
+	for a.leaveOut(err) {
+		wanted, err = hooks.Wanted(alloc, node)
+	}
+	a.unplanned = err
 	for _, login := range wanted.Logins {
 		if login.Cluster == consultoken.DefaultCluster {
 			connect := serviceOf(a.group, login).Connect
@@ -93,6 +100,29 @@ func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 		}
 	}
 	return a
+}
+
+// leaveOut takes a service whose name is refused out of the group, so that it hides no fault of the others.
+func (a *allocation) leaveOut(err error) (removed bool) {
+	const most = 20
+	refusal, refused := errors.AsType[*hooks.NameError](err)
+	if !refused || len(a.refusals) >= most {
+		return false
+	}
+	services := &a.group.Services
+	if i := slices.IndexFunc(a.group.Tasks, func(task *api.Task) bool { return task.Name == refusal.Task }); i >= 0 {
+		services = &a.group.Tasks[i].Services
+	}
+	i := slices.IndexFunc(*services, func(service *api.Service) bool { return service.Name == refusal.Service })
+	if i < 0 {
+		return false
+	}
+	finding := nameRefused(refusal.Error() + "; so it can have no token of its own, and was not looked for in Consul")
+	if finding.Level = Warning; (*services)[i].Identity.Name == standIn {
+		finding = Job.notChecked(refusal.Error(), "that service in the catalog", "write its name out")
+	}
+	a.refusals, *services = append(a.refusals, finding), slices.Delete(*services, i, i+1)
+	return true
 }
 
 // name makes a finding this allocation's.

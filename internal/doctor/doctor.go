@@ -54,6 +54,8 @@ type checker struct {
 	trust  trust
 	// regions holds the trust in each region that a job names.
 	regions memo[string, regionalTrust]
+	// usable says, by datacenter and name, whether Nomad may log in with an auth method.
+	usable memo[[2]string, bool]
 }
 
 // Run returns the findings: Consul's, Nomad's, then those of jobs and allocations.

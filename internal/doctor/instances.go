@@ -198,6 +198,6 @@ func (l *look) whyMissing(ctx context.Context, w *workload, name string, onAgent
 			return fmt.Sprintf("its token (%s) cannot register that name", token.grants), wrongNameFix(w.Login, *token) + ", then run " + w.alloc.replace()
 		}
 	}
-	return "it was deregistered, the agent lost it, or the Nomad client cannot reach the agent",
+	return "it was deregistered, perhaps by a client of another Nomad that uses the same agent; or the agent lost it; or the Nomad client cannot reach the agent",
 		"Nomad registers it again within 30 s if it can; if it stays away, read the Nomad client's log for \"failed to update services in Consul\""
 }

@@ -117,7 +117,7 @@ func (c *checker) checkGroup(ctx context.Context, t trust, result jobplan.Result
 		}
 		findings = append(findings, about(fmt.Sprintf("%s in group %q", login.Key(), alloc.TaskGroup), found)...)
 	}
-	for _, templates := range jobplan.TemplatesOf(group.Spec()) {
+	for _, templates := range group.Templates() {
 		task := taskTemplates{Templates: templates, nomadVersion: cmp.Or(result.Node.Attributes["nomad.version"], c.nomad.agent.Version.Version)}
 		login := group.TaskLogin(templates.Task)
 		if login >= 0 {

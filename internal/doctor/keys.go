@@ -8,10 +8,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-jose/go-jose/v4"
+	"github.com/hashicorp/nomad/api"
+
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/workloadauth"
-	"github.com/consulhook/consulhook/widmgr"
 )
 
 // bootstrapFlag names the method for `consulhook bootstrap`, which derives the one for exec itself.
@@ -56,7 +59,26 @@ func (t trust) checkKeys(ctx context.Context, m *method) []Finding {
 	if err != nil {
 		return []Finding{t.unfetched(m, source, err)}
 	}
-	return t.compareKeys(m, trusted, source)
+	if len(t.signs.keys.Without(trusted)) == 0 {
+		return nil
+	}
+	return t.compareKeys(m, trusted, source, t.signs.activeKey(ctx))
+}
+
+// activeKey returns the ID of the key that signs, or "" if Nomad does not say. It tells only a management token.
+func (s signing) activeKey(ctx context.Context) string {
+	keys, _ := nomad.Get[[]api.RootKeyMeta](ctx, s.client, "/v1/operator/keyring/keys", api.QueryOptions{})
+	for _, key := range keys {
+		if key.State == api.RootKeyStateActive {
+			return key.KeyID
+		}
+	}
+	return ""
+}
+
+func (m *method) behind(missing jwks.Keys) Finding {
+	return Consul.found(Warning, StaticKeys,
+		fmt.Sprintf("the copy of Nomad's keys in %s is behind: it lacks %s, and refuses whatever Nomad signs with that", m, quoted(missing.Names())), m.refreshKeys())
 }
 
 func (t trust) unfetched(m *method, source string, err error) Finding {
@@ -73,83 +95,24 @@ func (t trust) unfetched(m *method, source string, err error) Finding {
 	return finding
 }
 
-func (t trust) compareKeys(m *method, trusted jwks.Keys, source string) []Finding {
+// compareKeys is for a method that lacks some of Nomad's keys. Nomad lists past and future ones too.
+func (t trust) compareKeys(m *method, trusted jwks.Keys, source, activeKey string) []Finding {
 	missing, copied := t.signs.keys.Without(trusted), len(m.config.JWTValidationPubKeys) > 0
-	if len(missing) == 0 {
-		return nil
-	}
-	// Nomad lists past and future keys too, and does not say which one signs.
-	some := len(missing) < len(t.signs.keys)
-	if some && copied {
-		return []Finding{Consul.found(Warning, StaticKeys,
-			fmt.Sprintf("the copy of Nomad's keys in %s is behind: it lacks %s, so logins fail once Nomad signs with that, if it does not already", m, quoted(missing.Names())),
-			m.refreshKeys())}
-	}
-	finding := Consul.explained(Error, consultoken.CauseJWTSignature,
+	refused := Consul.explained(Error, consultoken.CauseJWTSignature,
 		fmt.Sprintf("Nomad has the keys %s, and %s has %s from its %s", quoted(t.signs.keys.Names()), m, quoted(trusted.Names()), source))
-	if some {
-		finding.Level = Warning
-		return []Finding{finding}
-	}
 	if copied {
-		finding.Fix += ", or " + m.refreshKeys()
+		refused.Fix += ", or " + m.refreshKeys()
 	}
-	finding.Fix = "if another Nomad cluster or region uses the method, leave it, and give this one its own with `consulhook bootstrap --auth-method NAME`; otherwise " + finding.Fix
-	return []Finding{finding}
-}
-
-// regionalTrust is the trust in the region that a job names, and what is wrong with it.
-type regionalTrust struct {
-	trust
-	findings []Finding
-}
-
-// trustIn checks the auth methods against the keys of a region. Each region signs with its own.
-func (c *checker) trustIn(ctx context.Context, region string) regionalTrust {
-	in, _ := c.regions.get(region, func() (regionalTrust, error) {
-		if region == "" || !c.nomad.answers {
-			return regionalTrust{trust: c.trust}, nil
-		}
-		return c.readRegion(ctx, region), nil
-	})
-	return in
-}
-
-func (c *checker) readRegion(ctx context.Context, region string) regionalTrust {
-	regions, err := c.nomad.client.Regions(ctx)
-	switch known := slices.Contains(regions, region); {
-	case err != nil:
-	// A server takes the default name for its own region.
-	case !known && region == "global":
-		return regionalTrust{trust: c.trust}
-	case !known:
-		return regionalTrust{findings: []Finding{Job.found(Error, JobInvalid,
-			fmt.Sprintf("the job names region %q, and Nomad has only %s", region, quoted(regions)), "correct the job's region, or set NOMAD_ADDR to the cluster that has it")}}
+	lacksActive := slices.ContainsFunc(missing, func(key jose.JSONWebKey) bool { return key.KeyID == activeKey })
+	switch {
+	case len(missing) == len(t.signs.keys):
+		refused.Fix = "if another Nomad cluster or region uses the method, leave it, and give this one its own with `consulhook bootstrap --auth-method NAME`; otherwise " + refused.Fix
+	case lacksActive && copied:
+		return []Finding{m.behind(missing), refused}
+	case copied:
+		return []Finding{m.behind(missing)}
+	case !lacksActive:
+		refused.Level = Warning
 	}
-	client := c.nomad.client.In(region)
-	keys, err := client.Keys(ctx)
-	if err != nil {
-		return regionalTrust{findings: []Finding{c.nomad.failure(fmt.Sprintf("reading the keys of region %q", region), err)}}
-	}
-	if keys.Overlap(c.trust.signs.keys) {
-		return regionalTrust{trust: c.trust}
-	}
-	in := regionalTrust{trust: trust{signs: signing{region: region, keys: keys, issuer: issuerOf(ctx, client)}, unseen: c.trust.unseen}}
-	in.findings = []Finding{Job.notChecked("the Nomad agent is in another region",
-		fmt.Sprintf("the default identities and auth method names of region %q", region), "set NOMAD_ADDR to a server of that region")}
-	if c.trust.methods == nil {
-		return in
-	}
-	in.methods = map[widmgr.Kind]*method{}
-	for _, kind := range kinds {
-		m := new(*c.trust.methods[kind])
-		if in.methods[kind] = m; m.isJWT() {
-			for _, finding := range in.checkSigner(ctx, m) {
-				if finding = finding.about(fmt.Sprintf("in region %q", region)); !slices.Contains(in.findings, finding) {
-					in.findings = append(in.findings, finding)
-				}
-			}
-		}
-	}
-	return in
+	return []Finding{refused}
 }

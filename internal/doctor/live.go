@@ -135,10 +135,12 @@ func lasting(finding Finding) observation { return observation{Finding: finding}
 func (l *look) observeOne(ctx context.Context, a *allocation, agent *agentView) []observation {
 	seen := slices.Concat(mapped(l.explainFailure(a), lasting), l.checkTasks(ctx, a))
 	if a.live() {
-		seen = slices.Concat(seen, a.lostTokens(l.selected), mapped(a.restartRisks(), lasting), l.checkInstances(ctx, a, agent))
+		seen = slices.Concat(seen, a.lostTokens(l.selected), mapped(slices.Concat(a.refusals, a.restartRisks()), lasting), l.checkInstances(ctx, a, agent))
 	}
 	if a.unplanned != nil && a.live() {
-		seen = append(seen, lasting(Job.notChecked("its names cannot be worked out ("+a.unplanned.Error()+")", "its tokens and services", "write the names out")))
+		unchecked := Job.notChecked("its names cannot be worked out ("+a.unplanned.Error()+")", "its tokens and services", "change the job until `consulhook plan JOBFILE` accepts it")
+		unchecked.Level = Warning
+		seen = append(seen, lasting(unchecked))
 	}
 	for i, o := range seen {
 		switch {
@@ -177,7 +179,7 @@ func (l *look) confirm(ctx context.Context, seen []observation) ([]observation, 
 }
 
 func (l *look) summary() Finding {
-	var live, failed, starting, tokens, services int
+	var live, failed, others, tokens, services int
 	for _, a := range l.allocations {
 		switch {
 		case a.live():
@@ -185,7 +187,7 @@ func (l *look) summary() Finding {
 		case a.ClientStatus == api.AllocClientStatusFailed:
 			failed++
 		default:
-			starting++
+			others++
 		}
 		for _, w := range a.workloads {
 			if w.token != nil {
@@ -197,8 +199,8 @@ func (l *look) summary() Finding {
 		}
 	}
 	message := fmt.Sprintf("looked at %s, and found %s and %s of theirs in Consul", count(live, "live allocation"), count(tokens, "token"), count(services, "service"))
-	if failed+starting > 0 {
-		message += fmt.Sprintf("; of %d that failed and %d that are starting, stopping or out of reach, only the events were read", failed, starting)
+	if failed+others > 0 {
+		message += fmt.Sprintf("; of %d that failed and %d that are starting, stopping, complete or out of reach, only the events were read", failed, others)
 	}
 	return Job.found(Info, Allocations, message, NoFix)
 }

@@ -2,12 +2,15 @@ package doctor
 
 import (
 	"cmp"
+	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/nomad"
 )
 
 // Stock Nomad writes only the workload's name into a token. To tell whose a token
@@ -19,6 +22,13 @@ type loginToken struct {
 	listedToken
 	stamp   consultoken.Stamp
 	claimed bool
+}
+
+// isSpare reports a token of stock Nomad that no workload has claimed.
+func (t *loginToken) isSpare() bool { return !t.claimed && t.stamp.AllocID == "" }
+
+func (t *loginToken) isForService() bool {
+	return strings.HasPrefix(t.stamp.RequestedBy, consultoken.Key{Service: true}.RequestedBy())
 }
 
 // window is when an allocation made its logins. The end is zero while it is still to come.
@@ -55,7 +65,7 @@ var skews = []time.Duration{0, 100 * time.Millisecond, 500 * time.Millisecond, m
 
 const (
 	maxSkew = 2 * time.Second
-	// maxDoubtfulSkew is how far before a login a token may have been made, and still be its own if a clock is wrong.
+	// maxDoubtfulSkew is how far from a login a token may have been made, and still be its own if a clock is wrong.
 	maxDoubtfulSkew = time.Minute
 )
 
@@ -84,7 +94,9 @@ func matchTokens(allocations []*allocation, tokens []*loginToken) {
 	slices.SortFunc(tokens, func(a, b *loginToken) int { return a.CreateTime.Compare(b.CreateTime) })
 	for _, token := range tokens {
 		if id := token.stamp.AllocID; id != "" {
-			stamped[id], hookedNodes[token.stamp.NodeID] = append(stamped[id], token), true
+			stamped[id] = append(stamped[id], token)
+			// A task's token may be one that `consulhook exec` got, on stock Nomad.
+			hookedNodes[token.stamp.NodeID] = hookedNodes[token.stamp.NodeID] || token.isForService()
 		} else {
 			stock[token.stamp.RequestedBy] = append(stock[token.stamp.RequestedBy], token)
 		}
@@ -99,7 +111,7 @@ func matchTokens(allocations []*allocation, tokens []*loginToken) {
 			case !w.added:
 				claims[name] = append(claims[name], claim{w, during})
 			// Stock Nomad makes no login for a service that is added in place.
-			case len(stamped[a.ID]) > 0:
+			case a.hooked && len(stamped[a.ID]) > 0:
 				w.loss = &loss{count: 1, among: []*workload{w}}
 			}
 		}
@@ -107,9 +119,9 @@ func matchTokens(allocations []*allocation, tokens []*loginToken) {
 	for name, rivals := range claims {
 		matchByTime(rivals, stock[name])
 	}
-	for name, rivals := range claims {
-		for _, c := range rivals {
-			c.reconsider(stock[name], tokens)
+	for _, name := range slices.Sorted(maps.Keys(claims)) {
+		for _, c := range claims[name] {
+			c.takeOtherName(tokens)
 		}
 	}
 }
@@ -191,21 +203,48 @@ func (l *loss) absorb(other *loss) {
 	}
 }
 
-// reconsider looks among the tokens that nobody claimed for one that explains a loss away.
-func (c claim) reconsider(sameName, all []*loginToken) {
-	if c.token != nil {
+// takeOtherName looks among the tokens that nobody claimed, since stock Nomad may
+// interpolate a name differently for the login than for the registration.
+func (c claim) takeOtherName(tokens []*loginToken) {
+	if c.token != nil || c.Name == c.Workload || len(c.loss.among) > 1 {
 		return
 	}
-	// Stock Nomad may interpolate a name differently for the login than for the registration.
-	if c.Name != c.Workload && len(c.loss.among) == 1 {
-		for _, token := range all {
-			if !token.claimed && token.stamp.AllocID == "" && len(token.ServiceIdentities) > 0 && c.fits(token, 0) {
-				token.claimed, c.token, c.loss = true, token, nil
-				return
+	for _, token := range tokens {
+		if token.isSpare() && token.isForService() && c.fits(token, 0) {
+			token.claimed, c.token, c.loss = true, token, nil
+			return
+		}
+	}
+}
+
+// spareTokens returns, for each loss, the tokens that nobody claimed and that might
+// explain it away: if a clock is wrong, or if an older Nomad logged in again at a restart.
+func spareTokens(allocations []*allocation, tokens []*loginToken) map[*loss][]*loginToken {
+	byName := map[string][]*loginToken{}
+	for _, token := range tokens {
+		if token.isSpare() {
+			byName[token.stamp.RequestedBy] = append(byName[token.stamp.RequestedBy], token)
+		}
+	}
+	spares := map[*loss][]*loginToken{}
+	for _, a := range allocations {
+		during := loginWindow(a.CreateTime, a.TaskStates)
+		if version := a.node.Attributes["nomad.version"]; version == "" || nomad.Before(version, keepsTokensAtRestart) {
+			during.end = time.Now()
+		}
+		for _, w := range a.workloads {
+			if w.loss == nil || w.token != nil {
+				continue
+			}
+			for _, token := range byName[w.Key().RequestedBy()] {
+				if (claim{w, during}).fits(token, maxDoubtfulSkew) {
+					spares[w.loss] = append(spares[w.loss], token)
+				}
 			}
 		}
 	}
-	c.loss.doubtful = c.loss.doubtful || slices.ContainsFunc(sameName, func(token *loginToken) bool {
-		return !token.claimed && token.CreateTime.After(c.start.Add(-maxDoubtfulSkew))
-	})
+	return spares
 }
+
+// keepsTokensAtRestart is the first Nomad whose clients do not log in again when they restart.
+const keepsTokensAtRestart = "1.10.5"

@@ -39,6 +39,8 @@ type nomadSide struct {
 
 // signing is what is known of the JWTs that Nomad signs.
 type signing struct {
+	// client asks the region that signs.
+	client *nomad.Client
 	// region is empty if it is not known.
 	region string
 	// guardedAt is the agent's address, if its HTTP API demands a client certificate.
@@ -231,7 +233,7 @@ func (n *nomadSide) readKeys(ctx context.Context) []Finding {
 	if err != nil && n.accepted() {
 		return []Finding{n.failure("reading the signing keys", err)}
 	}
-	n.signs.keys = keys
+	n.signs.client, n.signs.keys = n.client, keys
 	return nil
 }
 

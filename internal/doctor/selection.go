@@ -24,24 +24,21 @@ type Selection struct {
 
 // choose returns the IDs that are selected. An error among the findings means that there are none.
 func (l *look) choose(ctx context.Context, s Selection) (ids []string, findings []Finding) {
-	stubs := worthALook(l.stubs)
+	stubs := l.stubs
 	switch {
 	case s.Alloc != "":
 		stubs, findings = withPrefix(l.stubs, s.Alloc)
 	case s.Job != "":
-		namespace := cmp.Or(os.Getenv("NOMAD_NAMESPACE"), api.AllNamespacesNamespace)
-		stubs = slices.DeleteFunc(stubs, func(stub *api.AllocationListStub) bool {
-			return namespace != api.AllNamespacesNamespace && stub.Namespace != namespace || !ofJob(stub.JobID, s.Job)
-		})
+		stubs, findings = ofJob(l.stubs, cmp.Or(os.Getenv("NOMAD_NAMESPACE"), api.AllNamespacesNamespace), s.Job)
 	default:
 		findings = l.unseenParts(ctx)
 	}
 	if s.Alloc == "" {
-		stubs = l.withoutStoppedJobs(ctx, stubs)
+		stubs = l.withoutStoppedJobs(ctx, worthALook(stubs))
 	}
-	if s.Job != "" && len(stubs) == 0 {
-		findings = []Finding{Job.found(Error, NoAllocation, fmt.Sprintf("Nomad shows no running or failed allocation of job %q", s.Job),
-			"check the job's ID and state with `nomad job status`; "+whereToLook)}
+	if s.Job != "" && len(stubs)+len(findings) == 0 {
+		findings = []Finding{Job.found(Info, NoAllocation, fmt.Sprintf("every allocation of job %q has ended or was stopped, so there is nothing to compare", s.Job),
+			"to read the events of one that failed, give its ID to --alloc")}
 	}
 	l.selected = map[string]bool{}
 	for _, stub := range stubs {
@@ -52,8 +49,16 @@ func (l *look) choose(ctx context.Context, s Selection) (ids []string, findings 
 
 const whereToLook = "check NOMAD_REGION and NOMAD_NAMESPACE too, and that the token has read-job in that namespace"
 
-func ofJob(id, job string) bool {
-	return id == job || strings.HasPrefix(id, job+"/periodic-") || strings.HasPrefix(id, job+"/dispatch-")
+func ofJob(all []*api.AllocationListStub, namespace, job string) ([]*api.AllocationListStub, []Finding) {
+	stubs := slices.DeleteFunc(slices.Clone(all), func(stub *api.AllocationListStub) bool {
+		related := stub.JobID == job || strings.HasPrefix(stub.JobID, job+"/periodic-") || strings.HasPrefix(stub.JobID, job+"/dispatch-")
+		return !related || namespace != api.AllNamespacesNamespace && stub.Namespace != namespace
+	})
+	if len(stubs) == 0 {
+		return nil, []Finding{Job.found(Error, NoAllocation, fmt.Sprintf("Nomad shows no allocation of job %q", job),
+			"check the job's ID and state with `nomad job status`; "+whereToLook)}
+	}
+	return stubs, nil
 }
 
 func withPrefix(all []*api.AllocationListStub, prefix string) ([]*api.AllocationListStub, []Finding) {

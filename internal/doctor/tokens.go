@@ -8,9 +8,11 @@ import (
 	"slices"
 	"strings"
 
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/jwks"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -33,16 +35,50 @@ func (l *look) findTokens(ctx context.Context, live []*allocation) (findings []F
 			findings = append(findings, l.uncheckedIn(datacenter, "the allocations' tokens", "acl:read", err))
 			continue
 		}
-		rivals, err := l.read(ctx, rivalsOf(byDatacenter[datacenter], l.stubs), nil)
-		if err != nil {
+		if err := l.match(ctx, byDatacenter[datacenter], tokens); err != nil {
 			return nil, err
 		}
-		rivals = slices.DeleteFunc(rivals, func(a *allocation) bool {
-			return l.datacenterOf(a) != datacenter || !holdsTokens(a.ClientStatus, a.TaskStates)
-		})
-		matchTokens(append(rivals, byDatacenter[datacenter]...), tokens)
 	}
 	return findings, nil
+}
+
+// match also reads the allocations that may own the same tokens. All are of one datacenter.
+func (l *look) match(ctx context.Context, allocations []*allocation, tokens []*loginToken) error {
+	elsewhere := func(a *allocation) bool { return l.datacenterOf(a) != l.datacenterOf(allocations[0]) }
+	rivals, err := l.read(ctx, rivalsOf(allocations, l.stubs), nil)
+	if err != nil {
+		return err
+	}
+	rivals = slices.DeleteFunc(rivals, func(a *allocation) bool { return elsewhere(a) || !holdsTokens(a.ClientStatus, a.TaskStates) })
+	matched := slices.Concat(rivals, allocations)
+	matchTokens(matched, tokens)
+
+	// A spare token casts no doubt on a loss if it is that of an allocation which was not looked at.
+	var spares []*loginToken
+	for _, candidates := range spareTokens(matched, tokens) {
+		spares = append(spares, candidates...)
+	}
+	owners, err := l.read(ctx, ownersOf(spares, matched, l.stubs), nil)
+	matchTokens(slices.DeleteFunc(owners, elsewhere), slices.DeleteFunc(slices.Clone(tokens), func(token *loginToken) bool { return !token.isSpare() }))
+	for lost := range spareTokens(matched, tokens) {
+		lost.doubtful = true
+	}
+	return err
+}
+
+// ownersOf returns the other allocations, ended ones too, that were logging in when one of the tokens was made.
+func ownersOf(tokens []*loginToken, known []*allocation, stubs []*api.AllocationListStub) (ids []string) {
+	isKnown := map[string]bool{}
+	for _, a := range known {
+		isKnown[a.ID] = true
+	}
+	for _, stub := range stubs {
+		during := loginWindow(stub.CreateTime, stub.TaskStates)
+		if !isKnown[stub.ID] && slices.ContainsFunc(tokens, func(token *loginToken) bool { return during.holds(token.CreateTime, maxSkew) }) {
+			ids = append(ids, stub.ID)
+		}
+	}
+	return ids
 }
 
 func (l *look) datacenterOf(a *allocation) string {
@@ -57,17 +93,37 @@ func (l *look) uncheckedIn(datacenter, what, permission string, err error) Findi
 	return Consul.notChecked(fmt.Sprintf("datacenter %q did not show them (%s)", datacenter, l.consul.quote(err)), what, "run doctor against an agent of that datacenter")
 }
 
-// loginTokens takes those of every auth method, since each Nomad client names its own.
+// loginTokens takes those of every auth method that this Nomad may use, since each client names its own.
 func (l *look) loginTokens(ctx context.Context, datacenter string) (tokens []*loginToken, err error) {
 	listed, err := readIn[[]listedToken](ctx, l.consul, datacenter, "/v1/acl/tokens")
 	for _, token := range listed {
-		// A token of `consulhook exec` is an extra one, unless Nomad uses that method too.
-		extra := strings.HasSuffix(token.AuthMethod, workloadauth.ExecSuffix) && !slices.Contains(slices.Collect(maps.Values(l.trust.names)), token.AuthMethod)
-		if stamp, stamped := consultoken.ParseStamp(token.Description); stamped && token.AuthMethod != "" && !extra {
+		stamp, stamped := consultoken.ParseStamp(token.Description)
+		if stamped && token.AuthMethod != "" && l.nomadMayUse(ctx, datacenter, token.AuthMethod) {
 			tokens = append(tokens, &loginToken{listedToken: token, stamp: stamp})
 		}
 	}
 	return tokens, err
+}
+
+// nomadMayUse is false for the auth method of `consulhook exec`, whose tokens are
+// extra ones, and for one that is known to trust only another Nomad's keys.
+func (c *checker) nomadMayUse(ctx context.Context, datacenter, name string) bool {
+	may, _ := c.usable.get([2]string{datacenter, name}, func() (bool, error) {
+		if named := slices.Contains(slices.Collect(maps.Values(c.trust.names)), name); named || strings.HasSuffix(name, workloadauth.ExecSuffix) {
+			return named, nil
+		}
+		stored, err := readIn[consulapi.ACLAuthMethod](ctx, c.consul, datacenter, "/v1/acl/auth-method/"+name)
+		if err != nil || len(c.trust.signs.keys) == 0 {
+			return true, nil
+		}
+		config, err := workloadauth.ConfigOf(&stored)
+		if err != nil {
+			return true, nil
+		}
+		trusted, _, err := jwks.TrustedBy(ctx, config)
+		return err != nil || trusted.Overlap(c.trust.signs.keys), nil
+	})
+	return may
 }
 
 // rivalsOf returns the other allocations that logged in at about the same time, and so may own the same tokens.

@@ -147,8 +147,8 @@ func (t trust) checkMethod(ctx context.Context, m *method, nomad *nomadSide) []F
 		return []Finding{*m.fatal}
 	}
 	findings := t.checkSigner(ctx, m)
-	findings = slices.Concat(findings, t.checkAudiences(m), m.checkMappings(), m.checkTTL(nomad), m.checkRules())
-	if len(findings) == 0 {
+	findings = slices.Concat(findings, t.checkOtherRegions(ctx, m), t.checkAudiences(m), m.checkMappings(), m.checkTTL(nomad), m.checkRules())
+	if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Level != Info }) && len(t.signs.keys) > 0 {
 		findings = append(findings, Consul.found(Info, Trusted,
 			fmt.Sprintf("%s trusts Nomad's keys, takes the audiences %s, and has %s", m, quoted(m.config.BoundAudiences), count(len(m.rules), "binding rule")), NoFix))
 	}

@@ -1,0 +1,42 @@
+package doctor
+
+import (
+	"strings"
+	"testing"
+
+	consulapi "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test"
+	"github.com/shoenig/test/must"
+)
+
+func TestWhereTheAgentAndTheCatalogDisagree(t *testing.T) {
+	check := func(status string) map[string][]*consulapi.HealthCheck {
+		return map[string][]*consulapi.HealthCheck{"web": {{CheckID: "c", Name: "alive", Status: status, Output: strings.ToUpper(status)}}}
+	}
+	differ := func(own, listed map[string][]*consulapi.HealthCheck) string {
+		return (&agentView{own: own, listed: listed}).disagreement("web")
+	}
+	test.Eq(t, "", differ(check("critical"), check("critical")))
+	test.Eq(t, `check "alive" is critical on the agent, but passing in the catalog`, differ(check("critical"), check("passing")))
+	test.StrContains(t, differ(nil, check("passing")), "absent on the agent")
+	test.StrContains(t, differ(check("passing"), nil), "absent in the catalog")
+}
+
+func TestAnInterpolatedNameTakesOnlyAnInstanceThatIsNoOthers(t *testing.T) {
+	a := running(t, 0, 100, "plain", "${NOMAD_GROUP_NAME}-api")
+	plain, interpolated := a.workloads[0], a.workloads[1]
+	overridden := strings.Replace(interpolated.Instance, "web-api", "shop-api", 1)
+	must.Eq(t, []string{interpolated.Instance}, interpolated.instances([]*instance{{plain.Instance}}))
+	must.Eq(t, []string{overridden}, interpolated.instances([]*instance{{plain.Instance}, {overridden}}))
+	must.Eq(t, []string{plain.Instance}, plain.instances([]*instance{{overridden}}))
+}
+
+func TestClientsShareAnAgentOnlyInOneDatacenter(t *testing.T) {
+	client := func(name, datacenter, agent string) *api.Node {
+		return &api.Node{Name: name, Attributes: map[string]string{"consul.datacenter": datacenter, "unique.consul.name": agent}}
+	}
+	byAgent := clientsByAgent([]*api.Node{client("a", "dc1", "c"), client("b", "dc1", "c"), client("c", "dc2", "c"), client("d", "", ""), client("e", "", "")})
+	must.MapLen(t, 2, byAgent)
+	must.Len(t, 2, byAgent[consulNode{"dc1", "c"}])
+}
