@@ -103,7 +103,7 @@ func (c *agentCall) read(body []byte) error {
 	return nil
 }
 
-// record makes the state say what Nomad wants now, whatever Consul will answer.
+// record makes the state say what Nomad wants now, before Consul has answered.
 func (c *agentCall) record(s *state) {
 	key := instanceKey{c.place.Cluster, c.instance}
 	var r ledger.Registration

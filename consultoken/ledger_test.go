@@ -11,16 +11,14 @@ import (
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
-	"go.etcd.io/bbolt"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/testutil"
 )
 
-// The first release wrote this ledger, and every later one must open it. It
-// holds two tokens of a running allocation, and one that is owed for an ended
-// allocation whose services have yet to be removed.
-const format1 = "testdata/ledger-format-1.db"
+// The first release wrote this ledger. It holds two tokens of a running allocation,
+// and one that is owed for an ended allocation whose services have yet to be removed.
+const format1 = "../internal/ledger/testdata/ledger-format-1.db"
 
 const (
 	runningAlloc = "11111111-1111-1111-1111-111111111111"
@@ -90,64 +88,20 @@ func TestALedgerOfFormat1OpensWhole(t *testing.T) {
 	must.SliceEmpty(t, manager.Held(endedAlloc))
 }
 
-func edited(t *testing.T, edit func(*bbolt.Tx) error) []byte {
-	t.Helper()
-	path := ledgerWith(t, readFile(t, format1))
-	db, err := bbolt.Open(path, 0o600, nil)
-	must.NoError(t, err)
-	must.NoError(t, db.Update(edit))
-	must.NoError(t, db.Close())
-	return readFile(t, path)
-}
-
-func TestACorruptLockedOrNewerLedgerIsRefusedAndChangesNothing(t *testing.T) {
+func TestALedgerThatIsRefusedIsNamedAndConsulIsLeftAlone(t *testing.T) {
 	t.Parallel()
-	proxy := testutil.StartProxy(t, testutil.StartConsul(t, testutil.ConsulOptions{}).Address)
-	mustRefuse := func(name, path string, want error) {
-		before := readFile(t, path)
-		_, err := consultoken.Open(consultoken.Config{Clusters: map[string]*consulapi.Config{"default": proxy.Config("")}, LedgerPath: path})
-		must.ErrorIs(t, err, want, must.Sprint(name))
-		must.ErrorContains(t, err, path)
-		must.StrNotContains(t, err.Error(), "sample-secre")
-		must.True(t, bytes.Equal(before, readFile(t, path)), must.Sprint(name))
-	}
-	whole := readFile(t, format1)
-	const page = 4096
-	for name, content := range map[string][]byte{
-		"empty":           nil,
-		"text":            []byte("not a ledger"),
-		"zeros":           make([]byte, len(whole)),
-		"cut off":         whole[:3*page],
-		"pages scribbled": append(bytes.Clone(whole[:2*page]), bytes.Repeat([]byte{0xa5}, len(whole)-2*page)...),
-		"secret changed":  bytes.ReplaceAll(whole, []byte("sample-secret-b"), []byte("sample-secret-x")),
-		"another program": edited(t, func(tx *bbolt.Tx) error { return tx.DeleteBucket([]byte("meta")) }),
-	} {
-		mustRefuse(name, ledgerWith(t, content), consultoken.ErrLedgerCorrupt)
-	}
-	newer := edited(t, func(tx *bbolt.Tx) error { return tx.Bucket([]byte("meta")).Put([]byte("format"), []byte("3")) })
-	mustRefuse("newer", ledgerWith(t, newer), consultoken.ErrLedgerNewer)
-
-	locked := ledgerWith(t, whole)
-	holder, err := bbolt.Open(locked, 0o600, nil)
-	must.NoError(t, err)
-	defer holder.Close()
-	mustRefuse("locked", locked, consultoken.ErrLedgerLocked)
-	must.SliceEmpty(t, proxy.Requests(testutil.Match{}))
+	consul := newFakeAgent()
+	path := ledgerWith(t, bytes.ReplaceAll(readFile(t, format1), []byte("sample-secret-b"), []byte("sample-secret-x")))
+	_, err := consultoken.Open(consultoken.Config{Clusters: consul.clusters(), LedgerPath: path})
+	must.ErrorIs(t, err, consultoken.ErrLedgerCorrupt)
+	must.ErrorContains(t, err, path)
+	must.SliceEmpty(t, consul.calls)
 }
 
-func expired() context.Context {
-	ctx, cancel := context.WithCancel(context.Background())
-	cancel()
-	return ctx
-}
-
-func TestANewLedgerIsPrivate(t *testing.T) {
+func TestAClosedManagerTakesNoWork(t *testing.T) {
 	t.Parallel()
-	path := filepath.Join(t.TempDir(), "state", "ledger.db")
-	manager, err := consultoken.Open(consultoken.Config{LedgerPath: path})
+	manager, err := consultoken.Open(consultoken.Config{})
 	must.NoError(t, err)
 	must.NoError(t, manager.Close())
-	must.FileMode(t, path, 0o600)
-	must.DirMode(t, filepath.Dir(path), os.ModeDir|0o700)
 	must.ErrorIs(t, manager.Revoke(t.Context(), runningAlloc), consultoken.ErrClosed)
 }

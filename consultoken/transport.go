@@ -88,7 +88,7 @@ func (t *transport) forward(r *http.Request, l loan) (*http.Response, error) {
 }
 
 // follow records a call about one of an allocation's instances, and sends it with that instance's token.
-func (t *transport) follow(r *http.Request, call *agentCall, l loan, trusted bool) (*http.Response, error) {
+func (t *transport) follow(r *http.Request, call *agentCall, l loan, trusted bool) (response *http.Response, err error) {
 	body, err := ReadBody(r)
 	if errors.Is(err, ErrBodyTooLarge) {
 		return answer(r, http.StatusRequestEntityTooLarge, err.Error()), nil
@@ -119,7 +119,11 @@ func (t *transport) follow(r *http.Request, call *agentCall, l loan, trusted boo
 		return asSent()
 	}
 	event := Event{Kind: EventRegistration, Instance: call.instance}
-	defer func() { t.manager.post(allocID, func(o *owner) { o.sent(call, event) }) }()
+	defer func() {
+		// Above 500, it is a proxy that answers, and the agent may have taken the call.
+		refused := response != nil && response.StatusCode >= http.StatusBadRequest && response.StatusCode <= http.StatusInternalServerError
+		t.manager.post(allocID, func(o *owner) { o.sent(call, admitted, refused, event) })
+	}()
 	switch token := admitted.token; {
 	case admitted.ended:
 		// Nomad wants a finished batch job's services a moment longer, and would bring them back.
@@ -146,6 +150,8 @@ type admission struct {
 	followed, ended bool
 	// token is zero if the call keeps the one that it came with.
 	token Token
+	// before is what was recorded for the instance until this call, if anything.
+	before *registration
 }
 
 func (o *owner) admit(call *agentCall, l loan, trusted bool) (a admission) {
@@ -161,7 +167,7 @@ func (o *owner) admit(call *agentCall, l loan, trusted bool) (a admission) {
 	if !trusted && (name != l.Name || cmp.Or(knownAs, name) != l.Name || e != nil && e.Namespace != l.Namespace) {
 		return a
 	}
-	a.followed, o.sending[key] = true, true
+	a.followed, a.before, o.sending[key] = true, o.registrations[key], true
 	if !o.endedAt.IsZero() {
 		a.ended = call.registers()
 		return a
@@ -172,16 +178,22 @@ func (o *owner) admit(call *agentCall, l loan, trusted bool) (a admission) {
 	return a
 }
 
-func (o *owner) sent(call *agentCall, event Event) {
+func (o *owner) sent(call *agentCall, admitted admission, refused bool, event Event) {
 	key := instanceKey{call.place.Cluster, call.instance}
 	delete(o.sending, key)
 	switch {
 	case call.path == deregisterServicePath:
 		o.emit(Event{Kind: EventDeregistration, Instance: call.instance})
-	case call.path == registerServicePath && o.endedAt.IsZero():
+	case !call.registers() || !o.endedAt.IsZero():
+	case refused && admitted.before != nil:
+		// Nomad never withdraws what the agent did not take, and it would spoil every repeat.
+		o.saveRegistration(admitted.before.Registration)
+	case refused:
+		o.forgetRegistration(key)
+	case call.path == registerServicePath:
 		o.markRegistered(key, event.AccessorID)
-		o.emit(event)
-	case event.Err != nil:
+	}
+	if event.Err != nil || call.path == registerServicePath && o.endedAt.IsZero() {
 		o.emit(event)
 	}
 }

@@ -128,6 +128,34 @@ func TestARejectionNamesItsIdentityAndSparesTheOthers(t *testing.T) {
 	})
 }
 
+func TestNomadsSignerIsAskedAgainWithoutTheIdentityThatFailsItsBatch(t *testing.T) {
+	t.Parallel()
+	type request struct{ WorkloadIdentifier string }
+	type answer struct{ WorkloadIdentifier, JWT string }
+	calls := 0
+	signer := widmgr.NomadSigner(func(minIndex uint64, requests []*request) (answers []*answer, _ error) {
+		calls++
+		test.Eq(t, 42, minIndex, test.Sprint("Nomad's signer subtracts 1 itself"))
+		for _, r := range requests {
+			if r.WorkloadIdentifier == "svc-20" {
+				return nil, errors.New("1/1 signing request was rejected: identity not found")
+			}
+			answers = append(answers, &answer{WorkloadIdentifier: r.WorkloadIdentifier, JWT: "signed"})
+		}
+		return answers, nil
+	})
+	var handles []widmgr.Handle
+	for i := range 64 {
+		handles = append(handles, serviceHandle(fmt.Sprint("svc-", i)))
+	}
+	identities, err := signer.Sign(t.Context(), widmgr.Request{MinIndex: 41, Handles: handles})
+	must.Len(t, 63, identities)
+	rejection, ok := errors.AsType[*widmgr.RejectionError](err)
+	must.True(t, ok)
+	must.Eq(t, handles[20], rejection.Handle)
+	must.Eq(t, 1+2*6, calls)
+}
+
 func TestNomadsSignerIsLeftWhenTheCallerGivesUp(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -165,6 +166,7 @@ func TestRunOnStockNomad(t *testing.T) {
 		"SIGTERM revokes":             runRevokesOnSIGTERM,
 		"update, deletion and end":    runFollowsTheAllocation,
 		"state survives restarts":     runKeepsState,
+		"a stored token is dead":      runWritesNoDeadToken,
 		"stays until nothing is owed": runStaysUntilNothingIsOwed,
 		"purge":                       runOutlastsAPurgedJob,
 		"bad input":                   runRefusesBadInput,
@@ -259,6 +261,39 @@ func runKeepsState(t *testing.T, f *followed) {
 	f.start(t, "--state-dir", f.stateDir).mustExit(t, 0)
 	f.mustBeRevoked(t)
 	must.Len(t, 3, f.proxy.Requests(testutil.Match{Path: "/v1/acl/login"}))
+}
+
+func runWritesNoDeadToken(t *testing.T, f *followed) {
+	p := f.startReady(t, "--state-dir", f.stateDir)
+	const file = "task.app.token"
+	for _, replaceable := range []bool{true, false} {
+		dead := f.files(t)[file]
+		p.signal(t, syscall.SIGTERM)
+		p.mustExit(t, 0)
+		_, err := f.consul.ClientWith(t, dead).ACL().Logout(nil)
+		must.NoError(t, err)
+		must.NoError(t, os.RemoveAll(f.tokenDir))
+
+		// While the login is held, nothing can hide a dead secret by writing over it.
+		logins, release := testutil.Match{Path: "/v1/acl/login"}, make(chan struct{})
+		held := f.proxy.Inject(logins, testutil.Hold(release))
+		if !replaceable {
+			f.proxy.Inject(logins, testutil.Answer(403, "Permission denied"))
+		}
+		p = f.start(t, "--state-dir", f.stateDir)
+		testutil.Eventually(t, func() error {
+			if held.Hits() == 0 {
+				return errors.New("no login has arrived")
+			}
+			return nil
+		})
+		must.MapNotContainsKey(t, f.files(t), file)
+		close(release)
+		p.awaitOutput(t, "ACCESSOR ID")
+		must.NotEq(t, dead, f.files(t)[file])
+		f.proxy.Heal()
+		f.awaitTokens(t, "service_web", "service_app", "task_app")
+	}
 }
 
 func runStaysUntilNothingIsOwed(t *testing.T, f *followed) {

@@ -1,4 +1,4 @@
-package consultoken_test
+package ledger_test
 
 import (
 	"bytes"
@@ -12,7 +12,7 @@ import (
 	"github.com/shoenig/test/must"
 	"go.etcd.io/bbolt"
 
-	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/ledger"
 )
 
 const samplePageSize = 4096
@@ -20,7 +20,7 @@ const samplePageSize = 4096
 // grown is the sample ledger with what only a large one has: a branch page and overflow pages.
 func grown(t *testing.T) (content []byte, branch uint64) {
 	t.Helper()
-	content = edited(t, func(tx *bbolt.Tx) error {
+	content = edited(t, format2, func(tx *bbolt.Tx) error {
 		meta := tx.Bucket([]byte("meta"))
 		err := meta.Put([]byte("long"), make([]byte, 2*samplePageSize))
 		for i := range 50 {
@@ -45,24 +45,25 @@ func TestADamagedLedgerIsRefusedOrOpensWhole(t *testing.T) {
 	t.Parallel()
 	large, _ := grown(t)
 	path, random := ledgerWith(t, nil), rand.New(rand.NewPCG(1, 0))
-	for _, whole := range [][]byte{readFile(t, format1), large} {
-		opened := 0
-		for range 400 {
+	for _, sample := range []struct {
+		whole []byte
+		want  contents
+	}{{readFile(t, format1), inFormat1()}, {readFile(t, format2), inFormat2()}, {large, inFormat2()}} {
+		whole, opened := sample.whole, 0
+		for range 300 {
 			// The headers at the start of a page are where damage does the most.
 			damaged, offset := bytes.Clone(whole), (2+random.IntN(len(whole)/samplePageSize-2))*samplePageSize+random.IntN(256)
 			damaged[offset] ^= 1 << random.IntN(8)
 			must.NoError(t, os.Remove(path))
 			must.NoError(t, os.WriteFile(path, damaged, 0o600))
-			manager, err := consultoken.Open(consultoken.Config{LedgerPath: path})
+			l, found, err := ledger.Open(path)
 			if err != nil {
-				must.True(t, errors.Is(err, consultoken.ErrLedgerCorrupt) || errors.Is(err, consultoken.ErrLedgerNewer), must.Sprintf("byte %d: %v", offset, err))
+				must.True(t, errors.Is(err, ledger.ErrCorrupt) || errors.Is(err, ledger.ErrNewer), must.Sprintf("byte %d: %v", offset, err))
 				continue
 			}
 			opened++
-			must.Len(t, 2, manager.Held(runningAlloc), must.Sprintf("byte %d", offset))
-			must.True(t, manager.Started(runningAlloc), must.Sprintf("byte %d", offset))
-			must.ErrorContains(t, manager.Drain(expired()), "(1 to log out)", must.Sprintf("byte %d", offset))
-			must.NoError(t, manager.Close())
+			must.Eq(t, sample.want, found, must.Sprintf("byte %d", offset))
+			must.NoError(t, l.Close())
 		}
 		must.Positive(t, opened)
 	}
@@ -91,8 +92,8 @@ func TestADamagedPageIsRefusedBeforeItIsFollowed(t *testing.T) {
 	} {
 		damaged := bytes.Clone(whole)
 		damage(damaged, damaged[branch*samplePageSize:])
-		_, err := consultoken.Open(consultoken.Config{LedgerPath: ledgerWith(t, damaged)})
-		must.ErrorIs(t, err, consultoken.ErrLedgerCorrupt, must.Sprint(name))
+		_, _, err := ledger.Open(ledgerWith(t, damaged))
+		must.ErrorIs(t, err, ledger.ErrCorrupt, must.Sprint(name))
 		must.ErrorContains(t, err, "a page is damaged", must.Sprint(name))
 	}
 }
@@ -116,9 +117,6 @@ func TestAWellUsedLedgerIsNotTakenForDamaged(t *testing.T) {
 			return err
 		}))
 		must.NoError(t, db.Close())
-		manager, err := consultoken.Open(consultoken.Config{LedgerPath: path})
-		must.NoError(t, err, must.Sprintf("round %d", round))
-		must.Len(t, 2, manager.Held(runningAlloc))
-		must.NoError(t, manager.Close())
+		must.Eq(t, inFormat1(), commit(t, path), must.Sprintf("round %d", round))
 	}
 }
