@@ -48,6 +48,31 @@ CONSUL_HTTP_TOKEN=`+secret+"\n", s.files(t)["out/proxy.env"])
 	must.StrNotContains(t, s.out(t, "nomad-client.hcl"), "address")
 }
 
+func TestAProxyAsksForCertificatesIfConsulDoes(t *testing.T) {
+	t.Parallel()
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true})
+	s := adoptedSite(t, consul)
+	s.Consul, s.ProxyListen = consul.Config(""), ":8510"
+	s.ProxyCertFile, s.ProxyKeyFile = consul.ServerCertFile, consul.ServerKeyFile
+	s.mustRun(t)
+	env, tls := envFile(strings.Split(s.out(t, proxyEnvFile), "\n")), consul.TLS
+	must.Eq(t, "--tls-cert="+consul.ServerCertFile+" --tls-key="+consul.ServerKeyFile+" --tls-client-ca="+tls.CAFile, env.get(envFlags))
+	must.Eq(t, []string{"https://" + consul.Address, tls.CAFile, tls.CertFile, tls.KeyFile},
+		mapped([]string{api.HTTPAddrEnvName, api.HTTPCAFile, api.HTTPClientCert, api.HTTPClientKey}, env.get))
+	must.StrContains(t, s.out(t, "nomad-client.hcl"), fmt.Sprintf(`
+  address = "127.0.0.1:8510"
+  timeout = "2m"
+  ssl = true
+  ca_file = %q
+  cert_file = %q
+  key_file = %q
+}`, tls.CAFile, tls.CertFile, tls.KeyFile))
+	s.mustRest(t)
+
+	s.ProxyCertFile = "/etc/my certificates/proxy.pem"
+	s.mustFail(t, "choose a path with no space")
+}
+
 func TestAProxyUsesItsOwnNodesAgent(t *testing.T) {
 	t.Parallel()
 	for given, want := range map[string]string{
