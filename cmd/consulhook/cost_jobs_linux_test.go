@@ -84,6 +84,9 @@ func costlyJobs() []costlyJob {
 			return jobJSON(`"Meta":{`+numbered(2, `"k#":""`)+`},`, numbered(20_000, plainGroup)+
 				`,{"Name":"last","Tasks":[{"Name":"t","Config":{`+numbered(480_000, `"#":1`)+`},"Templates":[`+numbered(1, `{"EmbeddedTmpl":"`+strings.Repeat("{{1}}", 100_000)+`"}`)+`]}]}`)
 		}},
+		{"constraints times groups", "", func() string {
+			return jobJSON(`"Constraints":[`+numbered(20_000, `{"LTarget":"a","Operand":"regexp","RTarget":"a|#"}`)+`],`, numbered(5000, plainGroup))
+		}},
 		{"one huge template", "", func() string { return templates(1, strings.Repeat("{{1}}", 3_000_000)) }},
 		{"many large templates", "", func() string { return templates(16, strings.Repeat("{{1}}", 100_000)) }},
 		{"20,000 templates", "", func() string { return templates(20_000, `{{key \"#\"}}`) }},

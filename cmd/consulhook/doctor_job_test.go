@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -55,6 +56,11 @@ func (j doctorJob) hcl() string {
 
 func (r *doctorRun) job(job doctorJob) { r.add(r.file("job.nomad.hcl", job.hcl())) }
 
+func (r *doctorRun) jobAsJSON(job *nomadapi.Job) {
+	encoded, _ := json.Marshal(job) // doctor would refuse an empty file.
+	r.add(r.file("job.json", string(encoded)))
+}
+
 func doctorJobCases() []doctorCase {
 	const job, fault, warning, info = doctor.Job, doctor.Error, doctor.Warning, doctor.Info
 	const web = `service { name = "web" }`
@@ -69,6 +75,20 @@ func doctorJobCases() []doctorCase {
 	const ownIdentity = "service {\n name = \"web\"\n identity { aud = [\"consul.io\"] }\n}"
 	return []doctorCase{
 		{system: job, level: info, code: doctor.LoginAllowed, says: []string{`service "web" in group "g"`, `service identity "web"`}, cause: given(doctorJob{group: web})},
+		{name: "too many logins", system: job, level: warning, code: doctor.NotChecked, says: []string{`limit of 5000 logins: group "c"`}, cause: func(r *doctorRun) {
+			groups := []*nomadapi.TaskGroup{
+				{Name: new("a"), Services: testutil.NumberedServices(2500)},
+				{Name: new("b"), Services: testutil.NumberedServices(2500)},
+				{Name: new("c"), Services: testutil.Services("web")},
+			}
+			r.jobAsJSON(&nomadapi.Job{ID: new("shop"), TaskGroups: groups})
+		}},
+		{name: "too much work on real nodes", system: job, level: warning, code: doctor.NotChecked, says: []string{"limit on the steps"}, cause: func(r *doctorRun) {
+			r.jobAsJSON(&nomadapi.Job{
+				ID: new("shop"), Constraints: []*nomadapi.Constraint{{LTarget: "a", Operand: "regexp", RTarget: strings.Repeat("a", 9<<20)}},
+				TaskGroups: []*nomadapi.TaskGroup{{Name: new("g"), Services: testutil.Services("web-${node.datacenter}")}},
+			})
+		}},
 		{name: "its own identity needs no default", system: job, level: info, code: doctor.LoginAllowed, cause: given(doctorJob{group: ownIdentity}, (*doctorRun).useStrictNomad)},
 		{name: "with Nomad down", system: job, level: info, code: doctor.LoginAllowed, cause: given(doctorJob{task: "consul {}"}),
 			then: func(r *doctorRun, _ doctor.Finding, _ doctorFindings) {

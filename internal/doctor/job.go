@@ -38,14 +38,21 @@ func (c *checker) checkFiles(ctx context.Context, files []JobFile) (findings []F
 	return findings
 }
 
+// maxJobLogins bounds the time to check a job, since predicting a login costs more than planning it.
+const maxJobLogins = 5000
+
 func (c *checker) checkJob(ctx context.Context, result jobplan.Result) []Finding {
 	in := c.trustIn(ctx, result.Region())
 	findings, logins := slices.Clone(in.findings), 0
 	// Most of what is found for a group is the same on each of its nodes.
 	seen := map[Finding]bool{}
 	for _, sample := range result.Groups {
+		if logins >= maxJobLogins {
+			return append(findings, Job.found(Warning, NotChecked,
+				fmt.Sprintf("not checked, as the job has reached the limit of %d logins: group %q and those after it", maxJobLogins, sample.Alloc.TaskGroup), "split the job"))
+		}
 		logins += len(sample.Logins)
-		placements, found := c.place(ctx, result, sample, in.signs.region)
+		placements, found := c.place(ctx, &result, sample, in.signs.region)
 		for _, group := range placements {
 			found = append(found, c.checkGroup(ctx, in.trust, result, group)...)
 		}
@@ -66,7 +73,7 @@ func (c *checker) checkJob(ctx context.Context, result jobplan.Result) []Finding
 
 // place plans a group on each node that could run it, if its names depend on the
 // node. It returns one plan for each set of names, and a finding for each refusal.
-func (c *checker) place(ctx context.Context, result jobplan.Result, sample jobplan.Group, region string) (placements []jobplan.Group, findings []Finding) {
+func (c *checker) place(ctx context.Context, result *jobplan.Result, sample jobplan.Group, region string) (placements []jobplan.Group, findings []Finding) {
 	if !result.NodeIsSample() || !sample.DependsOnNode() || !c.nomad.accepted() {
 		return []jobplan.Group{sample}, nil
 	}
@@ -74,18 +81,32 @@ func (c *checker) place(ctx context.Context, result jobplan.Result, sample jobpl
 	if err != nil {
 		return []jobplan.Group{sample}, []Finding{c.nomad.unchecked("the names that real nodes give", "node:read", err)}
 	}
-	nodes = sample.Candidates(nodes)
+	budget := &result.Budget
+	tooCostly := func() ([]jobplan.Group, []Finding) {
+		return []jobplan.Group{sample}, []Finding{Job.found(Warning, NotChecked,
+			"not checked for every group, as that would pass the limit on the steps of planning: the names that real nodes give",
+			"split the job, or check one node with `consulhook plan --node-file FILE JOBFILE`")}
+	}
+	if nodes = sample.Candidates(nodes, budget); budget.Spend(0, 0) != nil {
+		return tooCostly()
+	}
 	if len(nodes) == 0 {
 		return []jobplan.Group{sample}, nil
 	}
 	planned, refusedOn := map[string]bool{}, map[string][]string{}
 	for _, node := range nodes {
-		group, err := result.On(sample, node)
+		group, err := result.On(sample, node, budget)
+		if budget.Spend(0, 0) != nil {
+			return tooCostly()
+		}
 		if err != nil {
 			for refusal := range strings.SplitSeq(err.Error(), "\n") {
 				refusedOn[refusal] = append(refusedOn[refusal], node.Name)
 			}
 		} else if names := quoted(mapped(group.Logins, func(login hooks.Login) string { return login.Name })); !planned[names] {
+			if len(placements) > 0 && group.SpendOnChecks(budget) != nil {
+				return tooCostly()
+			}
 			planned[names], placements = true, append(placements, group)
 		}
 	}

@@ -118,6 +118,7 @@ func meets(rules aclrules.Rules, need jobtemplate.Need) (some, all bool) {
 
 func (c *checker) checkReadsOf(ctx context.Context, t taskTemplates) (findings []Finding) {
 	var v verdicts
+	rulesIn := map[string]aclrules.Rules{}
 	for _, read := range t.Reads {
 		// The task would not have started if its templates had reached this call and been denied.
 		if t.started && read.Blocks && read.Conditional {
@@ -128,11 +129,14 @@ func (c *checker) checkReadsOf(ctx context.Context, t taskTemplates) (findings [
 			findings = append(findings, c.checkRemote(ctx, *t.token, datacenter, "the template call "+jobplan.Calls([]jobtemplate.Read{read}), read.Needs))
 			continue
 		}
-		rules, err := c.consul.rulesOf(ctx, t.token.grants, datacenter)
-		if err != nil {
-			return append(findings, c.consul.unchecked("what the templates may read", "acl:read", err))
+		if _, known := rulesIn[datacenter]; !known {
+			rules, err := c.consul.rulesOf(ctx, t.token.grants, datacenter)
+			if err != nil {
+				return append(findings, c.consul.unchecked("what the templates may read", "acl:read", err))
+			}
+			rulesIn[datacenter] = rules
 		}
-		v.add(read, rules)
+		v.add(read, rulesIn[datacenter])
 	}
 	if len(v.denied) > 0 {
 		findings = append(findings, c.denied(ctx, t, v))

@@ -128,10 +128,9 @@ func ForJob(job *api.Job, node *api.Node) (Result, error) {
 }
 
 // On plans a group of a result of [ForJob] again, on a real node.
-func (r Result) On(g Group, node *api.Node) (Group, error) {
+func (r Result) On(g Group, node *api.Node, budget *taskenv.Budget) (Group, error) {
 	r.sampler.node = node
-	var budget taskenv.Budget
-	placed, err := r.place(g.Spec(), r.sampler.placement(0, &budget), r.sampler.placement(1, &budget))
+	placed, err := r.place(g.Spec(), r.sampler.placement(0, budget), r.sampler.placement(1, budget))
 	placed.skipsTemplates = g.skipsTemplates
 	return placed, err
 }

@@ -76,7 +76,7 @@ func TestCandidates(t *testing.T) {
 	}
 	fits := func(edit func(*api.Job)) bool {
 		_, group := plan(edit)
-		return len(group.Candidates([]*api.Node{node})) == 1
+		return len(group.Candidates([]*api.Node{node}, nil)) == 1
 	}
 	for constraint, want := range map[string]bool{
 		"${node.class} = big": true, "${node.class} = small": false, "${node.class} != big": false, "${meta.absent} != a": true,
@@ -97,10 +97,10 @@ func TestCandidates(t *testing.T) {
 
 	result, group := plan(func(*api.Job) {})
 	must.True(t, group.DependsOnNode())
-	placed, err := result.On(group, node)
+	placed, err := result.On(group, node, nil)
 	must.NoError(t, err)
 	must.Eq(t, "agent-big", placed.Logins[0].Name)
 	must.SliceEmpty(t, placed.Warnings)
-	_, err = result.On(group, &api.Node{ID: "classless"})
+	_, err = result.On(group, &api.Node{ID: "classless"}, nil)
 	must.ErrorContains(t, err, `resolves to "agent-"`)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/taskenv"
 )
 
 // jobOfGroups returns a job whose groups each have one task, with a service of that name.
@@ -43,6 +44,23 @@ func TestAJobThatCostsTooMuchInSumIsRefused(t *testing.T) {
 	} {
 		_, err := jobplan.ForJob(job, nil)
 		must.ErrorContains(t, err, limit)
+	}
+}
+
+func TestWorkOnRealNodesSpendsTheBudget(t *testing.T) {
+	t.Parallel()
+	result, err := jobplan.ForJob(jobOfGroups(1, "web-${node.class}", `{{ key "a" }}`), nil)
+	must.NoError(t, err)
+	group, node := result.Groups[0], &api.Node{NodeClass: "big"}
+	for name, work := range map[string]func(*taskenv.Budget){
+		"Candidates":    func(b *taskenv.Budget) { group.Candidates([]*api.Node{node}, b) },
+		"On":            func(b *taskenv.Budget) { _, _ = result.On(group, node, b) },
+		"SpendOnChecks": func(b *taskenv.Budget) { _ = group.SpendOnChecks(b) },
+	} {
+		var budget taskenv.Budget
+		must.NoError(t, budget.Spend(2_000_000, 0))
+		work(&budget)
+		must.ErrorIs(t, budget.Spend(0, 0), taskenv.ErrTooMuchWork, must.Sprint(name))
 	}
 }
 

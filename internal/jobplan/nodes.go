@@ -21,9 +21,10 @@ func (g Group) DependsOnNode() bool {
 
 // Candidates returns the nodes on which Nomad could place the group, by their
 // datacenter, pool and drivers and by the job's constraints. It ignores free
-// resources, and takes a version constraint as met.
-func (g Group) Candidates(nodes []*api.Node) []*api.Node {
-	fitting := slices.DeleteFunc(slices.Clone(nodes), func(node *api.Node) bool { return !g.fits(node) })
+// resources, and takes a version constraint as met. The result means nothing if
+// the budget runs out.
+func (g Group) Candidates(nodes []*api.Node, budget *taskenv.Budget) []*api.Node {
+	fitting := slices.DeleteFunc(slices.Clone(nodes), func(node *api.Node) bool { return !g.fits(node, budget) })
 	// Nomad keeps services off the nodes that have no Consul. If none has, they may get it yet.
 	withConsul := slices.DeleteFunc(slices.Clone(fitting), func(node *api.Node) bool { return node.Attributes["consul.version"] == "" })
 	if len(withConsul) > 0 {
@@ -32,8 +33,11 @@ func (g Group) Candidates(nodes []*api.Node) []*api.Node {
 	return fitting
 }
 
-func (g Group) fits(node *api.Node) bool {
+func (g Group) fits(node *api.Node, budget *taskenv.Budget) bool {
 	job, group := g.Alloc.Job, g.Spec()
+	if budget.Spend(1+len(job.Datacenters)+len(group.Tasks), 0) != nil {
+		return false
+	}
 	inDatacenter := len(job.Datacenters) == 0 || slices.ContainsFunc(job.Datacenters, func(pattern string) bool {
 		matches, _ := path.Match(pattern, node.Datacenter)
 		return matches || pattern == node.Datacenter
@@ -49,8 +53,27 @@ func (g Group) fits(node *api.Node) bool {
 		}
 		constraints = append(constraints, task.Constraints...)
 	}
-	env, err := taskenv.New(g.Alloc, node)
+	for _, c := range present(constraints) {
+		// A target may be a regular expression, which is slow to compile.
+		if budget.Spend(1+len(c.RTarget)/4, len(c.LTarget)) != nil {
+			return false
+		}
+	}
+	if len(constraints) == 0 {
+		return true
+	}
+	env, err := budget.New(g.Alloc, node)
 	return err != nil || !slices.ContainsFunc(present(constraints), func(c *api.Constraint) bool { return !meets(env, c) })
+}
+
+// SpendOnChecks pays for checking the group's logins and templates once more.
+// Planning has paid for the first time.
+func (g Group) SpendOnChecks(budget *taskenv.Budget) error {
+	const stepsPerLogin = 80
+	if err := budget.Spend(stepsPerLogin*len(g.Logins), 0); err != nil || g.skipsTemplates {
+		return err
+	}
+	return spendOnTemplates(budget, g.Spec())
 }
 
 func meets(env taskenv.Env, c *api.Constraint) bool {
