@@ -14,6 +14,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
 const (
@@ -25,13 +26,7 @@ const (
 type endpoint struct{ url, variable string }
 
 // printable leaves out a user name and password.
-func (e endpoint) printable() string {
-	scheme, rest, _ := strings.Cut(e.url, "://")
-	if at := strings.LastIndex(rest, "@"); at >= 0 && scheme != "unix" {
-		return scheme + "://" + rest[at+1:]
-	}
-	return e.url
-}
+func (e endpoint) printable() string { return request.WithoutPassword(e.url) }
 
 func (e endpoint) String() string {
 	if os.Getenv(e.variable) == "" {
@@ -65,8 +60,8 @@ func (s *side) quote(err error) string {
 	if answer, ok := errors.AsType[consulapi.StatusError](err); ok {
 		return fmt.Sprintf("Consul answered %d %.300q", answer.Code, s.hidden.hide(answer.Body))
 	}
-	if request, ok := errors.AsType[*url.Error](err); ok {
-		err = request.Err
+	if failure, ok := errors.AsType[*url.Error](err); ok {
+		err = failure.Err
 	}
 	return fmt.Sprintf("%.400s", s.hidden.hide(err.Error()))
 }

@@ -22,6 +22,7 @@ import (
 
 	"github.com/go-jose/go-jose/v4"
 
+	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
@@ -110,21 +111,13 @@ func TrustedBy(ctx context.Context, config workloadauth.JWTConfig) (keys Keys, s
 	}
 	if config.JWKSURL != "" {
 		keys, err = Fetch(ctx, config.JWKSURL, config.JWKSCACert)
-		return keys, "JWKSURL " + withoutPassword(config.JWKSURL), err
+		return keys, "JWKSURL " + request.WithoutPassword(config.JWKSURL), err
 	}
 	discovery, err := fetch[Discovery](ctx, strings.TrimSuffix(config.OIDCDiscoveryURL, "/")+DiscoveryPath, config.OIDCDiscoveryCACert)
 	if err == nil {
 		keys, err = Fetch(ctx, discovery.KeysURL, config.OIDCDiscoveryCACert)
 	}
-	return keys, "OIDCDiscoveryURL " + withoutPassword(config.OIDCDiscoveryURL), err
-}
-
-func withoutPassword(address string) string {
-	scheme, rest, _ := strings.Cut(address, "://")
-	if at := strings.LastIndex(rest, "@"); at >= 0 {
-		return scheme + "://" + rest[at+1:]
-	}
-	return address
+	return keys, "OIDCDiscoveryURL " + request.WithoutPassword(config.OIDCDiscoveryURL), err
 }
 
 // Fetch gets the keys at a URL. Like Consul, it sends no token and no client
@@ -148,9 +141,9 @@ func fetch[T any](ctx context.Context, address, authority string) (document T, e
 		transport.TLSClientConfig.RootCAs.AppendCertsFromPEM([]byte(authority))
 	}
 	var response *http.Response
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	get, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err == nil {
-		response, err = (&http.Client{Transport: transport, Timeout: fetchTimeout}).Do(request)
+		response, err = (&http.Client{Transport: transport, Timeout: fetchTimeout}).Do(get)
 	}
 	// The URL in such an error may hold a password.
 	if failure, ok := errors.AsType[*url.Error](err); ok {

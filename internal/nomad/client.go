@@ -49,13 +49,7 @@ func New(config *api.Config, retry request.Retry) (*Client, error) {
 func (c *Client) Close() { c.api.Close() }
 
 // Address returns the agent's address, without a user name and password.
-func (c *Client) Address() string {
-	scheme, rest, _ := strings.Cut(c.api.Address(), "://")
-	if at := strings.LastIndex(rest, "@"); at >= 0 && scheme != "unix" {
-		return scheme + "://" + rest[at+1:]
-	}
-	return c.api.Address()
-}
+func (c *Client) Address() string { return request.WithoutPassword(c.api.Address()) }
 
 // In returns a client whose requests go to the servers of a region.
 func (c *Client) In(region string) *Client {

@@ -11,6 +11,7 @@ import (
 	"io"
 	"net"
 	"net/url"
+	"strings"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -70,6 +71,16 @@ func Classify(err error) consultoken.Cause {
 func NoConnection(err error) bool {
 	failure, ok := errors.AsType[*net.OpError](err)
 	return ok && failure.Op == "dial"
+}
+
+// WithoutPassword returns an address without its user name and password. It does
+// not parse the address, since a message may be about one that does not parse.
+func WithoutPassword(address string) string {
+	scheme, rest, _ := strings.Cut(address, "://")
+	if at := strings.LastIndex(rest, "@"); at >= 0 && scheme != "unix" {
+		return scheme + "://" + rest[at+1:]
+	}
+	return address
 }
 
 // Sleep waits, and returns an error only if ctx has ended.

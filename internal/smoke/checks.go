@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -44,7 +45,7 @@ func (s *stage) try(ctx context.Context, w *Workload) error {
 	switch err := s.register(ctx, w.token, w.instance+"-other", other); {
 	case err == nil:
 		return errors.New("its token could register another name")
-	case consultoken.Classify(err) != consultoken.CausePermissionDenied:
+	case consul.Classify(err) != consultoken.CausePermissionDenied:
 		return fmt.Errorf("trying another name in Consul: %w", err)
 	}
 	w.Confined = true
@@ -56,13 +57,17 @@ func (s *stage) register(ctx context.Context, token consultoken.Token, id, name 
 	if token.Secret.Reveal() == "" {
 		return errors.New("it has no token")
 	}
-	options := api.ServiceRegisterOpts{Token: token.Secret.Reveal()}.WithContext(ctx)
-	return s.admin.Agent().ServiceRegisterOpts(&api.AgentServiceRegistration{ID: id, Name: name}, options)
+	return s.admin.As(token.Secret).Write(ctx, func(client *api.Client, write *api.WriteOptions) error {
+		options := api.ServiceRegisterOpts{Token: write.Token}.WithContext(write.Context())
+		return client.Agent().ServiceRegisterOpts(&api.AgentServiceRegistration{ID: id, Name: name}, options)
+	})
 }
 
 func (s *stage) awaitInCatalog(ctx context.Context, w *Workload) error {
 	_, err := backoff.Retry(ctx, func() (struct{}, error) {
-		instances, _, err := s.admin.Catalog().Service(w.Name, "", new(api.QueryOptions).WithContext(ctx))
+		instances, err := consul.Read(ctx, s.admin, func(client *api.Client, options *api.QueryOptions) ([]*api.CatalogService, *api.QueryMeta, error) {
+			return client.Catalog().Service(w.Name, "", options)
+		})
 		for _, instance := range instances {
 			if instance.ServiceID == w.instance {
 				return struct{}{}, nil
@@ -79,14 +84,13 @@ func (s *stage) countLeftovers(ctx context.Context, report *Report) error {
 	defer cancel()
 	_ = s.node.Drain(wait) // What is still owed is counted below.
 
-	query := (&api.QueryOptions{RequireConsistent: true}).WithContext(ctx)
-	tokens, _, err := s.admin.ACL().TokenList(query)
+	tokens, err := consul.Get[[]api.ACLTokenListEntry](ctx, s.admin, "/v1/acl/tokens")
 	if err != nil {
 		return fmt.Errorf("listing Consul's tokens: %w", err)
 	}
-	node, _, err := s.admin.Catalog().NodeServiceList(s.consul.NodeName, query)
+	services, err := s.admin.ServicesOn(ctx, s.consul.NodeName)
 	if err != nil {
-		return fmt.Errorf("listing Consul's catalog: %w", err)
+		return err
 	}
 	left := map[string]bool{}
 	for _, token := range tokens {
@@ -95,7 +99,7 @@ func (s *stage) countLeftovers(ctx context.Context, report *Report) error {
 			report.TokensLeft++
 		}
 	}
-	for _, service := range node.Services {
+	for _, service := range services {
 		if service.Service != "consul" || service.ID != "consul" {
 			left[service.ID] = true
 			report.InstancesLeft++

@@ -10,13 +10,14 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/devconsul"
 	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -58,7 +59,7 @@ type Workload struct {
 // stage is a throwaway Consul that trusts a signer of ours, and a node that uses both.
 type stage struct {
 	consul *devconsul.Agent
-	admin  *api.Client
+	admin  *consul.Client
 	signer *widmgr.LocalSigner
 	node   *hooks.Node
 }
@@ -67,15 +68,16 @@ type stage struct {
 // the job did wrong is in the report. No process or file outlives the call.
 func Run(ctx context.Context, job jobplan.Result, log hclog.Logger) (_ Report, err error) {
 	// The hook looks for the agent under the name that the node gives it.
-	consul, err := devconsul.Start(ctx, devconsul.Options{NodeName: job.Node.Attributes["unique.consul.name"]})
+	agent, err := devconsul.Start(ctx, devconsul.Options{NodeName: job.Node.Attributes["unique.consul.name"]})
 	if err != nil {
 		return Report{}, err
 	}
-	defer func() { err = errors.Join(err, consul.Close()) }()
-	s := stage{consul: consul}
+	defer func() { err = errors.Join(err, agent.Close()) }()
+	s := stage{consul: agent}
 	if err := s.prepare(ctx, job, log); err != nil {
 		return Report{}, err
 	}
+	defer s.admin.Close()
 	defer s.node.Close()
 
 	report := Report{Workloads: []Workload{}, Warnings: job.Warnings()}
@@ -115,7 +117,7 @@ func (s *stage) prepare(ctx context.Context, job jobplan.Result, log hclog.Logge
 	if err != nil {
 		return err
 	}
-	if s.admin, err = api.NewClient(s.consul.Config(s.consul.Management)); err != nil {
+	if s.admin, err = consul.New(s.consul.Config(s.consul.Management), request.Retry{}); err != nil {
 		return err
 	}
 	// The one Consul plays every cluster that the job names.
