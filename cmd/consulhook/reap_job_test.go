@@ -3,15 +3,17 @@ package main
 import (
 	"fmt"
 	"net/http"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/google/uuid"
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -25,25 +27,21 @@ func TestReapExampleJob(t *testing.T) {
 	// These are the steps of docs/reap.md.
 	_, err := nomad.Client.Namespaces().Register(&api.Namespace{Name: namespace}, nil)
 	must.NoError(t, err)
-	// BOOTSTRAP
-	config := workloadauth.NomadConfig()
-	config.JWTValidationPubKeys = []string{nomad.PublicKey(t)}
-	method, err := config.Method("nomad-workloads")
+	dir := t.TempDir()
+	secret := filepath.Join(dir, "secret")
+	must.NoError(t, os.WriteFile(secret, []byte(consul.ManagementToken), 0o600))
+	finish(t, 0, append(nomad.Env(), consul.Env("")...), "bootstrap", "--secret-file", secret, "--out-dir", filepath.Join(dir, "out"), "--copy-keys", "--confine-services")
+	token, _, err := consul.Client.ACL().TokenCreate(&consulapi.ACLToken{Policies: []*consulapi.ACLLink{{Name: name}}}, nil)
 	must.NoError(t, err)
-	_, _, err = consul.Client.ACL().AuthMethodCreate(method, nil)
-	must.NoError(t, err)
-	_, _, err = consul.Client.ACL().BindingRuleCreate(workloadauth.Prefixes{namespace: namespace + "-"}.ServiceRule(method.Name, namespace), nil)
-	must.NoError(t, err)
-	// END
 	_, err = nomad.Client.ACLPolicies().Upsert(&api.ACLPolicy{
 		Name: name, Rules: reapExample(t, "reap/nomad-policy.hcl"), JobACL: &api.JobACL{Namespace: namespace, JobID: name},
 	}, nil)
 	must.NoError(t, err)
 	program, err := exec.LookPath("consulhook")
 	must.NoError(t, err)
-	// deploy runs the job with a token that has the rules, and returns the address of its metrics.
-	deploy := func(rules, deadline string) (url string, awaitDeployment func(status string)) {
-		variable := &api.Variable{Namespace: namespace, Path: "nomad/jobs/" + name, Items: api.VariableItems{"consul_token": consul.NewToken(t, rules)}}
+	// deploy runs the job with a Consul token, and returns the address of its metrics.
+	deploy := func(token, deadline string) (url string, awaitDeployment func(status string)) {
+		variable := &api.Variable{Namespace: namespace, Path: "nomad/jobs/" + name, Items: api.VariableItems{"consul_token": token}}
 		_, _, err := nomad.Client.Variables().Update(variable, &api.WriteOptions{Namespace: namespace})
 		must.NoError(t, err)
 		variables := "apply = true\nsole_cluster = true\n"
@@ -73,16 +71,16 @@ func TestReapExampleJob(t *testing.T) {
 	}
 	logins, dead := consul.NewLogins(t, "nomad-workloads-exec"), uuid.NewString()
 	logins.Stamped(t, dead, nomad.NodeID)
-	policy := reapExample(t, "reap/consul-policy.hcl")
+	readOnly := consul.NewToken(t, strings.ReplaceAll(reapExample(t, "reap/consul-policy.hcl"), `"write"`, `"read"`))
 
-	url, awaitDeployment := deploy(strings.ReplaceAll(policy, `"write"`, `"read"`), "8s")
+	url, awaitDeployment := deploy(readOnly, "8s")
 	awaitDeployment(api.DeploymentStatusFailed)
 	reapAwaitPage(t, url+"/health", http.StatusServiceUnavailable, "failed")
 	reapAwaitPage(t, url+"/ready", http.StatusServiceUnavailable, "no pass has succeeded")
 	_, _, err = nomad.Client.Jobs().Deregister(name, false, &api.WriteOptions{Namespace: namespace})
 	must.NoError(t, err)
 
-	url, awaitDeployment = deploy(policy, "2m")
+	url, awaitDeployment = deploy(token.SecretID, "2m")
 	awaitDeployment(api.DeploymentStatusSuccessful)
 	must.SliceEmpty(t, consul.TokensOf(t, dead))
 	// Its own service's token and instance are among those that it judges.

@@ -47,6 +47,19 @@ func TestCheckFullView(t *testing.T) {
 	must.NoError(t, check(consul.ManagementToken))
 	must.ErrorContains(t, check(""), "there is no Consul token")
 	must.StrNotContains(t, check("").Error(), "does not know")
+	// Consul's versions differ in what they say of a request with no token.
+	for _, answer := range []testutil.Fault{
+		testutil.Answer(http.StatusForbidden, "ACL not found"),
+		testutil.Answer(http.StatusUnauthorized, "Supplied token does not exist"),
+		testutil.Answer(http.StatusOK, `{"AccessorID": "`+AnonymousAccessor+`"}`),
+	} {
+		proxy := testutil.StartProxy(t, consul.Address)
+		proxy.Inject(testutil.Match{Path: "/v1/acl/token/self"}, answer)
+		client, err := New(proxy.Config(""), request.Retry{})
+		must.NoError(t, err)
+		defer client.Close()
+		must.ErrorContains(t, client.CheckFullView(t.Context()), "there is no Consul token")
+	}
 	must.ErrorContains(t, check("11111111-2222-3333-4444-555555555555"), "Consul does not know the token")
 
 	policy, _, err := consul.Client.ACL().PolicyCreate(&api.ACLPolicy{Name: "reap", Rules: example}, nil)

@@ -18,8 +18,8 @@ import (
 var createTime = regexp.MustCompile(`"CreateTime":"[^"]*"`)
 
 // backdate makes every token seem older, as time or a slow clock would.
-func (w *world) backdate(by time.Duration) *testutil.Rule {
-	return w.toConsul.Inject(testutil.Match{Path: "/v1/acl/tokens"}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+func (w *world) backdate(by time.Duration) {
+	w.toConsul.Inject(testutil.Match{Path: "/v1/acl/tokens"}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 		reply.Body = createTime.ReplaceAllStringFunc(reply.Body, func(field string) string {
 			const layout = `"CreateTime":"` + time.RFC3339Nano + `"`
 			created, _ := time.Parse(layout, field)
@@ -98,7 +98,6 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 		w.expect(t, w.report(t, sole), Dead, "more than 10m0s older", leakedFirst)
 		for _, edit := range []func(*consulapi.ACLAuthMethod){
 			func(m *consulapi.ACLAuthMethod) { m.Config["ClockSkewLeeway"] = time.Hour },
-			func(m *consulapi.ACLAuthMethod) { m.Config["clockskewleeway"] = "3600000000000" },
 			func(m *consulapi.ACLAuthMethod) {
 				m.Config["NotBeforeLeeway"], m.Config["ClockSkewLeeway"] = time.Hour, -time.Hour
 			},
@@ -107,8 +106,12 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 			w.expect(t, w.pass(t, sole), Suspected, live.ID, leakedFirst, inUse)
 			undo()
 		}
-		w.toConsul.Inject(testutil.Match{Path: "/v1/acl/auth-method/"}, replaceText(`"Config":{`, `"Config":{"ClockSkewLeeway":"1h",`))
-		w.expect(t, w.pass(t, sole), Suspected, live.ID, leakedFirst, inUse)
+		// Not every version of Consul would store these spellings.
+		for _, setting := range []string{`"ClockSkewLeeway":"1h"`, `"clockskewleeway":"3600000000000"`} {
+			rule := w.toConsul.Inject(testutil.Match{Path: "/v1/acl/auth-method/"}, replaceText(`"Config":{`, `"Config":{`+setting+","))
+			w.expect(t, w.pass(t, sole), Suspected, live.ID, leakedFirst, inUse)
+			rule.Remove()
+		}
 	})
 
 	w.run(t, "those older than the live allocation go", func(t *testing.T, w *world) {

@@ -124,14 +124,16 @@ func (e *evidence) checkPair(methods []*judgedMethod, tokens []consul.Token) err
 	// Anyone can write a stamp, so this proof lets only the stamped tokens themselves go.
 	case against == 0 && slices.ContainsFunc(tokens, e.namesThisCluster):
 		return nil
+	}
+	next := "start a job that has a Consul service, or run reap where it can fetch the auth method's keys"
+	switch {
 	case chosen == 0:
 		doubts = []string{"Consul has no auth method of the names in --auth-method"}
+		next = "give --auth-method the name that it logs in with, or make its auth method with `consulhook bootstrap`"
+	case against > 0:
+		next = "its logins fail too: run `consulhook doctor`"
 	}
-	next := "if this is the right Nomad, start a job that has a Consul service, or run reap where it can fetch the auth method's keys"
-	if against > 0 {
-		next = "if this is the right Nomad, its logins fail too: run `consulhook doctor`"
-	}
-	return fmt.Errorf("%w: %s; and the catalog has no instance of this Nomad's allocations; %s", errUnpaired, strings.Join(doubts, "; "), next)
+	return fmt.Errorf("%w: %s; and the catalog has no instance of this Nomad's allocations; if this is the right Nomad, %s", errUnpaired, strings.Join(doubts, "; "), next)
 }
 
 func (e *evidence) namesThisCluster(token consul.Token) bool {
