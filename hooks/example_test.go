@@ -38,6 +38,7 @@ func ExampleNewNomadHook() {
 	stateDir, _ := os.MkdirTemp("", "client")
 	defer os.RemoveAll(stateDir)
 	logger, consulConfig := hclog.NewNullLogger(), consulapi.DefaultConfig()
+	_, _ = consulapi.NewClient(consulConfig) // The one through which Nomad registers services.
 	alloc, clientNode, signer := &Allocation{ID: "5a8530db"}, &ClientNode{}, &clientSigner{}
 	setConsulTokens := func(map[string]map[string]*consulapi.ACLToken) {}
 	var runnerHooks []runnerHook
@@ -51,6 +52,10 @@ func ExampleNewNomadHook() {
 	if err != nil {
 		panic(err)
 	}
+
+	// Once for each cluster, before Nomad registers any service.
+	httpClient := consulConfig.HttpClient
+	httpClient.Transport = node.Transport("default", httpClient.Transport)
 
 	// For each allocation, in place of Nomad's own Consul hook.
 	hook, err := hooks.NewNomadHook[*TaskEnv, *RunnerUpdateRequest](node, hooks.NomadConfig{
