@@ -83,6 +83,9 @@ func doctorInputCases() []doctorCase {
 				r.mustKeepForeignFields()
 			}},
 
+		{name: "a template", system: job, level: fault, code: doctor.TokenLocal, says: []string{`service "back@dc3"`, `local to "dc1"`},
+			cause: func(r *doctorRun) { r.job(doctorJob{task: "consul {}\n" + template(`{{ service "back@dc3" }}`)}) }},
+
 		{name: "with token replication", system: consul, level: fault, code: doctor.TokenLocal, says: []string{`local to datacenter "dc1"`, `in "dc3"`},
 			cause: localToken(func(c *doctorCluster) *testutil.Consul { return c.replicating })},
 		{name: "without token replication", system: consul, level: fault, code: doctor.TokenLocal, says: []string{`local to datacenter "dc1"`, `in "dc2"`},

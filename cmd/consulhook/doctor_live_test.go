@@ -127,7 +127,7 @@ func doctorLiveCases() []doctorCase {
 			cause: func(r *doctorRun) {
 				checked, _ := checkedService(r.t, "healthy")
 				r.runJob(doctorJob{
-					group: checked + "\n" + service("healthy-${NOMAD_META_tier}") +
+					group: checked + "\n" + service("healthy-${node.datacenter}") +
 						"task \"init\" {\n driver = \"raw_exec\"\n lifecycle { hook = \"prestart\" }\n config { command = \"/bin/true\" }\n service { name = \"init\" }\n}",
 					task: "consul {}\n" + service("healthy-task") + template(`{{ service "healthy" | len }}{{ if false }}{{ key "denied" }}{{ end }}`),
 				})
@@ -148,7 +148,8 @@ func doctorLiveCases() []doctorCase {
 				r.set("CONSUL_HTTP_TOKEN="+r.consul.ManagementToken, "NOMAD_TOKEN="+r.nomad.NewToken(r.t, `namespace "default" { policy = "read" }`))
 				owners := r.findings()
 				must.Eq(r.t, owners, owners.at(info))
-				owners.find(r.t, doctor.Allocations, "5 tokens and 3 services")
+				owners.find(r.t, doctor.Allocations, "4 tokens and 2 services")
+				owners.find(r.t, doctor.NotChecked, "names depend on the node")
 
 				r.set("NOMAD_TOKEN=" + r.nomad.NewToken(r.t, `node { policy = "read" }`))
 				r.findings().at(fault).find(r.t, doctor.NotChecked, "lacks read-job")
@@ -198,6 +199,14 @@ func doctorLiveCases() []doctorCase {
 			cause: func(r *doctorRun) {
 				r.add("--alloc", r.runJob(doctorJob{task: service("closed-${NOMAD_META_tier}")}).ID)
 			}},
+		{name: "two services have one ID", system: job, level: fault, code: doctor.InstanceMissing, says: []string{"the same instance ID", "rename one"},
+			cause: func(r *doctorRun) {
+				r.add("--alloc", r.runJob(doctorJob{group: "network {\n port \"b-c\" {}\n port \"c\" {}\n}\n" +
+					"service {\n name = \"a\"\n port = \"b-c\"\n}\nservice {\n name = \"a-b\"\n port = \"c\"\n}"}).ID)
+			},
+			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
+				must.StrNotContains(r.t, all.String(), "nomad alloc stop")
+			}},
 		{name: "the catalog lost it after its token", system: job, level: fault, code: doctor.InstanceMissing, says: []string{"its token is gone"}, then: replacingFixes,
 			cause: func(r *doctorRun) {
 				r.add("--alloc", r.runJob(doctorJob{group: service("dropped")}).ID)
@@ -238,6 +247,8 @@ func doctorLiveCases() []doctorCase {
 
 		{system: job, level: fault, code: doctor.LoginFailed, says: []string{`service "audience"`, "jwt-audience", "BoundAudiences"},
 			cause: failing(doctorJob{group: "service {\n name = \"audience\"\n identity { aud = [\"vault.io\"] }\n}"}, "Setup Failure")},
+		{name: "of a login that failed", system: job, level: fault, code: doctor.NameRefused, says: []string{"nearest known one is ${NOMAD_GROUP_NAME}"},
+			cause: failing(doctorJob{group: service("x-${NOMAD_GRUOP_NAME}")}, "Setup Failure")},
 		{name: "and would again", system: job, level: fault, code: doctor.RoleMissing, says: []string{"if it logged in now", `role "nomad-roleless-tasks"`},
 			cause: func(r *doctorRun) {
 				_, err := r.nomad.Client.Namespaces().Register(&nomadapi.Namespace{Name: "roleless"}, nil)
@@ -250,9 +261,12 @@ func doctorLiveCases() []doctorCase {
 				must.NoError(r.t, err)
 				r.findings().at(info).find(r.t, doctor.NoAllocation, "has ended or was stopped")
 			}},
-		{system: job, level: fault, code: doctor.TemplateStuck, says: []string{"kv.block(default/absent)", "does not exist"},
+		{system: job, level: fault, code: doctor.TemplateStuck, says: []string{"kv.block(default/absent)", `"default/absent" does not exist in Consul`},
 			cause: failing(doctorJob{task: "consul {}\n" + template(`{{ key "default/absent" }}`)}, "Missing: "),
 			then: func(r *doctorRun, _ doctor.Finding, _ doctorFindings) {
+				blind := *r
+				blind.env = append(slices.Clone(r.env), "CONSUL_HTTP_TOKEN="+r.consul.NewToken(r.t, `acl = "read"`))
+				blind.findings().find(r.t, doctor.TemplateStuck, "most likely does not exist")
 				_, err := r.consul.Client.KV().Put(&api.KVPair{Key: "default/absent", Value: []byte("here")}, nil)
 				must.NoError(r.t, err)
 				r.awaitClean()
@@ -270,7 +284,7 @@ func doctorLiveCases() []doctorCase {
 func startLiveCluster(t testing.TB) *doctorCluster {
 	t.Helper()
 	// Without the cache, a deleted token stops working at once.
-	consul := testutil.StartConsul(t, testutil.ConsulOptions{Config: `acl { token_ttl = "1ms" policy_ttl = "1ms" }`})
+	consul := testutil.StartConsul(t, testutil.ConsulOptions{Config: `acl { token_ttl = "1ms" policy_ttl = "1ms" } connect { enabled = true }`})
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{
 		ACLs: true, ConsulAddress: consul.Address, ConsulToken: consul.NewToken(t, leastClientRules+` service_prefix "closed-" { policy = "read" }`),
 	})
@@ -306,6 +320,10 @@ func (c *doctorCluster) testTemplates(t *testing.T) {
 		"denied-default": {identity, `{{ keyOrDefault "app/colour" "x" }}`, doctor.TemplateDenied, hangs},
 		"denied-list":    {identity, `{{ tree "app" }}`, doctor.TemplateDenied, "[]"},
 		"denied-safe":    {identity, `{{ safeLs "app" }}`, doctor.TemplateDenied, hangs},
+		"denied-leaf":    {identity, `{{ with caLeaf "web" }}{{ .Service }}{{ end }}`, doctor.TemplateDenied, hangs},
+		"needs-no-token": {"", `{{ len caRoots }}`, "", "1"},
+		"none-connect":   {"", `{{ connect "web" }}`, doctor.TemplateNoToken, "[]"},
+		"delimiters":     {identity, `{{ key "app/colour" }} [[ key "default/colour" ]]`, "", `{{ key "app/colour" }} red`},
 		"denied-agent":   {identity, `{{ with node }}{{ .Node.Node }}{{ end }}`, doctor.TemplateDenied, hangs},
 		"none-key":       {"", `{{ keyExists "default/colour" }}`, doctor.TemplateNoToken, hangs},
 		"none-lists":     {`service { name = "no-help" }` + "\n", `{{ ls "default" }}{{ service "consul" }}{{ services }}{{ nodes }}`, doctor.TemplateNoToken, "[][][][]"},
@@ -313,7 +331,11 @@ func (c *doctorCluster) testTemplates(t *testing.T) {
 	// All wait for their templates at once.
 	jobs := map[string]*nomadapi.Job{}
 	jobOf := func(id string) doctorJob {
-		return doctorJob{id: id, taskName: id, task: trials[id].task + template(trials[id].text)}
+		block := template(trials[id].text)
+		if id == "delimiters" {
+			block = strings.Replace(block, "\n", "\n left_delimiter = \"[[\"\n right_delimiter = \"]]\"\n", 1)
+		}
+		return doctorJob{id: id, taskName: id, task: trials[id].task + block}
 	}
 	for id := range trials {
 		jobs[id] = c.nomad.Submit(t, jobOf(id).hcl())

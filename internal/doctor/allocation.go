@@ -41,6 +41,8 @@ type workload struct {
 	// hasIdentity is false for a service that Nomad makes no login for.
 	hasIdentity bool
 	hasSidecar  bool
+	// clash is a service of another name whose name and port join into the same instance ID.
+	clash *workload
 	// added is set for a service that an update in place added or renamed.
 	added bool
 
@@ -99,6 +101,13 @@ func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 			a.workloads = append(a.workloads, &workload{Login: login, alloc: a, hasIdentity: login.Identity != standIn, hasSidecar: connect != nil && connect.SidecarService != nil})
 		}
 	}
+	byInstance := map[string]*workload{}
+	for _, w := range a.workloads {
+		if other := byInstance[w.Instance]; other != nil && w.Instance != "" && other.Name != w.Name {
+			w.clash, other.clash = other, w
+		}
+		byInstance[w.Instance] = w
+	}
 	return a
 }
 
@@ -117,9 +126,13 @@ func (a *allocation) leaveOut(err error) (removed bool) {
 	if i < 0 {
 		return false
 	}
-	finding := nameRefused(refusal.Error() + "; so it can have no token of its own, and was not looked for in Consul")
-	if finding.Level = Warning; (*services)[i].Identity.Name == standIn {
+	finding := nameRefused(refusal.Error())
+	switch {
+	case (*services)[i].Identity.Name == standIn:
 		finding = Job.notChecked(refusal.Error(), "that service in the catalog", "write its name out")
+	// It was added in place, and Nomad may have registered it with the agent's token.
+	case a.live():
+		finding.Level = Warning
 	}
 	a.refusals, *services = append(a.refusals, finding), slices.Delete(*services, i, i+1)
 	return true

@@ -29,6 +29,7 @@ type consulSide struct {
 
 	objects  memo[api.BindingRuleBindType, map[string]aclObject]
 	policies memo[string, api.ACLPolicy]
+	keyNames memo[[2]string, []string]
 	answered memo[question, bool]
 }
 

@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"maps"
 	"regexp"
@@ -15,8 +14,6 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/jobplan"
-	"github.com/consulhook/consulhook/internal/jobtemplate"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -139,77 +136,4 @@ func (l *look) tokenOf(w *workload) *workloadToken {
 	token = cmp.Or(token, &workloadToken{datacenter: l.datacenterOf(w.alloc), selector: fmt.Sprintf("%s.nomad_%s == %q", valueFamily, w.Kind, w.Name)})
 	token.grants, token.method = w.token.grants, w.token.AuthMethod
 	return token
-}
-
-// templateEvent returns the event that says what a task's templates wait for or failed on, or "".
-func templateEvent(task api.TaskState) string {
-	for i, event := range slices.Backward(task.Events) {
-		waits := i == len(task.Events)-1 && task.State == taskPending && strings.HasPrefix(event.DisplayMessage, "Missing: ")
-		if waits || task.Failed && strings.HasPrefix(event.DisplayMessage, "Template failed") && len(jobtemplate.Awaited(event.DisplayMessage)) > 0 {
-			return event.DisplayMessage
-		}
-	}
-	return ""
-}
-
-// checkTasks checks the templates of tasks that run, and explains those that wait or failed.
-func (l *look) checkTasks(ctx context.Context, a *allocation) (seen []observation) {
-	parsed := jobplan.TemplatesOf(a.group)
-	for _, task := range a.group.Tasks {
-		t := taskTemplates{Templates: jobplan.Templates{Task: task.Name}, nomadVersion: a.node.Attributes["nomad.version"], started: a.task(task.Name).State == taskRunning}
-		own := &workload{}
-		if i := slices.IndexFunc(a.workloads, func(w *workload) bool { return w.Kind == widmgr.KindTask && w.Task == task.Name }); i >= 0 {
-			own = a.workloads[i]
-		}
-		t.hasIdentity = slices.ContainsFunc(task.Identities, func(id *api.WorkloadIdentity) bool { return strings.HasPrefix(id.Name, "consul_") })
-		subject, event := fmt.Sprintf("task %q", task.Name), l.nomad.hidden.hide(templateEvent(a.task(task.Name)))
-		i := slices.IndexFunc(parsed, func(other jobplan.Templates) bool { return other.Task == task.Name })
-		if own.hasIdentity && (event != "" || i >= 0) {
-			t.token = l.tokenOf(own)
-		}
-		switch {
-		case event != "":
-			t.Reads = jobtemplate.Awaited(event)
-			for _, finding := range about(subject, l.explainStuck(ctx, t, own, event)) {
-				seen = append(seen, observation{finding, subject})
-			}
-		case t.started && a.live() && i >= 0:
-			t.Templates = parsed[i]
-			for _, finding := range about(subject, l.checkTemplates(ctx, t)) {
-				// The call that is denied may never run.
-				if finding.Code == TemplateDenied && finding.Level == Warning {
-					finding.Level = Info
-				}
-				seen = append(seen, lasting(finding))
-			}
-		}
-	}
-	return seen
-}
-
-func (l *look) explainStuck(ctx context.Context, t taskTemplates, own *workload, event string) []Finding {
-	const unknown = "run doctor with a Consul token that has acl:read to learn whether the task's token may read it"
-	stuck := fmt.Sprintf("it is stuck on a template (%.300q)", event)
-	found := func(level Level, cause, fix string) []Finding {
-		return []Finding{Job.found(level, TemplateStuck, stuck+": "+cause, fix)}
-	}
-	cause := causeInText(event)
-	switch {
-	case len(t.Reads) == 0:
-		return found(Warning, "what it waits for is not in Consul", "create that Nomad variable or Vault secret, or let the task read it")
-	case cause == consultoken.CauseTokenNotFound:
-		return found(Error, "its token was deleted or expired while it ran", "run the job again; keep MaxTokenTTL off the auth method, or use `consulhook proxy`, which replaces tokens")
-	case strings.HasPrefix(event, "Template failed") && cause != consultoken.CausePermissionDenied:
-		return found(Error, cause.Explain().Why, cause.Explain().Fix)
-	case own.loss != nil && len(own.loss.among) == 1:
-		return found(Error, "its token is gone", "run "+own.alloc.replace())
-	}
-	if faults := slices.DeleteFunc(l.checkTemplates(ctx, t), func(f Finding) bool { return !isError(f) }); len(faults) > 0 {
-		return about(stuck, faults)
-	}
-	const create = "write the key with `consul kv put KEY VALUE`, or use keyOrDefault"
-	if t.hasIdentity && t.token == nil && l.consul.holder.standing != aclsOff {
-		return found(Error, "either that does not exist, or the task's token is denied it", create+"; "+unknown)
-	}
-	return found(Error, "nothing that doctor sees denies it the read, so what it waits for most likely does not exist", create)
 }

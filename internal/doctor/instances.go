@@ -14,7 +14,7 @@ import (
 )
 
 // instance is a service instance in the catalog or on the agent.
-type instance struct{ ID string }
+type instance struct{ ID, Service string }
 
 // agentView is what the agent at CONSUL_HTTP_ADDR holds, and what the catalog says of its checks.
 type agentView struct {
@@ -113,7 +113,7 @@ func (l *look) checkInstances(ctx context.Context, a *allocation, agent *agentVi
 	}
 	for _, w := range services {
 		for _, id := range w.instances(listed) {
-			found := slices.ContainsFunc(listed, func(i *instance) bool { return i.ID == id })
+			found := slices.ContainsFunc(listed, func(i *instance) bool { return i.ID == id && (w.clash == nil || i.Service != w.clash.Name) })
 			w.inCatalog = w.inCatalog || found
 			if !found {
 				seen = append(seen, l.missing(ctx, w, id, node, agent))
@@ -183,6 +183,8 @@ func (l *look) missing(ctx context.Context, w *workload, id string, node consulN
 
 func (l *look) whyMissing(ctx context.Context, w *workload, name string, onAgent bool) (cause, fix string) {
 	switch why := w.usesAgentsToken(); {
+	case w.clash != nil:
+		return fmt.Sprintf("its name and port label join into the same instance ID and identity as those of %s", w.clash.Key()), "rename one of the two services or port labels, and run the job again"
 	case len(l.sharersOf(ctx, w.alloc.node)) > 1:
 		return "another Nomad client uses the same Consul agent, and removes it", ownAgentFix
 	case why == "" && w.loss != nil:

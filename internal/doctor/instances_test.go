@@ -27,9 +27,9 @@ func TestAnInterpolatedNameTakesOnlyAnInstanceThatIsNoOthers(t *testing.T) {
 	a := running(t, 0, 100, "plain", "${NOMAD_GROUP_NAME}-api")
 	plain, interpolated := a.workloads[0], a.workloads[1]
 	overridden := strings.Replace(interpolated.Instance, "web-api", "shop-api", 1)
-	must.Eq(t, []string{interpolated.Instance}, interpolated.instances([]*instance{{plain.Instance}}))
-	must.Eq(t, []string{overridden}, interpolated.instances([]*instance{{plain.Instance}, {overridden}}))
-	must.Eq(t, []string{plain.Instance}, plain.instances([]*instance{{overridden}}))
+	must.Eq(t, []string{interpolated.Instance}, interpolated.instances([]*instance{{ID: plain.Instance}}))
+	must.Eq(t, []string{overridden}, interpolated.instances([]*instance{{ID: plain.Instance}, {ID: overridden}}))
+	must.Eq(t, []string{plain.Instance}, plain.instances([]*instance{{ID: overridden}}))
 }
 
 func TestClientsShareAnAgentOnlyInOneDatacenter(t *testing.T) {

@@ -135,7 +135,13 @@ func lasting(finding Finding) observation { return observation{Finding: finding}
 func (l *look) observeOne(ctx context.Context, a *allocation, agent *agentView) []observation {
 	seen := slices.Concat(mapped(l.explainFailure(a), lasting), l.checkTasks(ctx, a))
 	if a.live() {
-		seen = slices.Concat(seen, a.lostTokens(l.selected), mapped(slices.Concat(a.refusals, a.restartRisks()), lasting), l.checkInstances(ctx, a, agent))
+		seen = slices.Concat(seen, a.lostTokens(l.selected), mapped(a.restartRisks(), lasting), l.checkInstances(ctx, a, agent))
+	}
+	// Without its node, a name that uses a value of the node would be refused for that alone.
+	if a.node.Datacenter != "" && (a.live() || a.ClientStatus == api.AllocClientStatusFailed) {
+		seen = append(seen, mapped(a.refusals, lasting)...)
+	} else if len(a.refusals) > 0 && a.live() {
+		seen = append(seen, lasting(Job.notChecked("its node could not be read", "the services whose names depend on the node", "use a Nomad token that has node:read, and see that the client is up")))
 	}
 	if a.unplanned != nil && a.live() {
 		unchecked := Job.notChecked("its names cannot be worked out ("+a.unplanned.Error()+")", "its tokens and services", "change the job until `consulhook plan JOBFILE` accepts it")

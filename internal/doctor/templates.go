@@ -22,6 +22,9 @@ type taskTemplates struct {
 	token *workloadToken
 	// started is set for a task that runs, and whose templates have therefore rendered.
 	started bool
+	// delayed is set if a template has a wait block, and datacenter for a task that is placed.
+	delayed    bool
+	datacenter string
 }
 
 // workloadToken is the token that a workload has or would get.

@@ -148,7 +148,8 @@ func rivalsOf(allocations []*allocation, stubs []*api.AllocationListStub) (ids [
 // lostTokens reports a loss that several allocations share only for the first of them that is selected.
 func (a *allocation) lostTokens(selected map[string]bool) (seen []observation) {
 	for _, w := range a.workloads {
-		if w.loss == nil {
+		// Stock Nomad logs in for only one of two services that clash, and a new allocation would not mend that.
+		if w.loss == nil || w.clash != nil {
 			continue
 		}
 		reported := slices.DeleteFunc(slices.Clone(w.loss.among), func(other *workload) bool {

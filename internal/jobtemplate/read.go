@@ -20,6 +20,8 @@ type Read struct {
 	// Blocks says that a denied read keeps the task from starting. If it is not
 	// set, a denied read renders as an empty list.
 	Blocks bool
+	// AwaitsKey says that a task waits with this read until the key in Needs exists, or one under that prefix.
+	AwaitsKey bool
 	// Conditional says that the call runs only in some cases: inside an if, say.
 	Conditional bool
 }
@@ -135,7 +137,7 @@ func Awaited(event string) (reads []Read) {
 	for _, match := range dependency.FindAllStringSubmatch(event, -1) {
 		if name, known := functionOfDependency[match[1]]; known {
 			read := functions[name].read(match[0][len(", "):], match[2])
-			read.Blocks = true
+			read.Blocks, read.AwaitsKey = true, len(read.Needs) > 0 && (name == "key" || name == "safeLs")
 			reads = append(reads, read)
 		}
 	}
