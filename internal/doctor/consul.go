@@ -78,7 +78,7 @@ func (c *consulSide) examine(ctx context.Context) []Finding {
 	if !c.accepted() {
 		return findings
 	}
-	if c.holder.local && len(c.datacenters) > 1 && c.lacksReplication(ctx, "") {
+	if c.holder.local && len(c.datacenters) > 1 && c.keeperOfTokens(ctx, "") != "" {
 		c.holder = holder{standing: unknown}
 		return slices.DeleteFunc(findings, func(f Finding) bool { return f.Code == TokenValid })
 	}
@@ -104,11 +104,14 @@ func readIn[T any](ctx context.Context, c *consulSide, datacenter, path string) 
 	})
 }
 
-// lacksReplication reports a secondary datacenter without token replication. It can hold no
-// local token, but has the primary describe one that is local there.
-func (c *consulSide) lacksReplication(ctx context.Context, datacenter string) bool {
+// keeperOfTokens returns the primary datacenter for a secondary without token replication, and else "".
+// Such a secondary holds no local token, and passes every question about a token on to the primary.
+func (c *consulSide) keeperOfTokens(ctx context.Context, datacenter string) string {
 	status, err := readIn[api.ACLReplicationStatus](ctx, c, datacenter, "/v1/acl/replication")
-	return err == nil && status.Enabled && status.ReplicationType == "policies"
+	if err != nil || !status.Enabled || status.ReplicationType != "policies" {
+		return ""
+	}
+	return status.SourceDatacenter
 }
 
 func (c *consulSide) knownElsewhere(ctx context.Context) []Finding {
@@ -118,9 +121,10 @@ func (c *consulSide) knownElsewhere(ctx context.Context) []Finding {
 	found := together(ctx, mapped(c.datacenters[1:], func(datacenter string) func(context.Context) []Finding {
 		return func(ctx context.Context) []Finding {
 			token, err := readIn[grants](ctx, c, datacenter, "/v1/acl/token/self")
-			if err != nil || !token.Local || c.lacksReplication(ctx, datacenter) {
+			if err != nil || !token.Local {
 				return nil
 			}
+			datacenter = cmp.Or(c.keeperOfTokens(ctx, ""), c.keeperOfTokens(ctx, datacenter), datacenter)
 			return []Finding{Consul.found(Error, TokenLocal,
 				fmt.Sprintf("the token in %s is local to datacenter %q, so the agent, which is in %q, does not know it", c.credential.source, datacenter, c.datacenter()),
 				fmt.Sprintf("set CONSUL_HTTP_ADDR to an agent in %q, or use a global token: one that `consul acl token create` makes without -local", datacenter))}
