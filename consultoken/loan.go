@@ -17,6 +17,7 @@ import (
 type loan struct {
 	ledger.Loan
 	allocID string
+	ended   bool
 	// current is the secret to send in its place, if there is one.
 	current Secret
 }
@@ -65,7 +66,7 @@ func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt S
 			case attempt.err != nil:
 				failure = attempt.err
 			case e.stage != adopted:
-				failure = errors.New("the token could not be recorded")
+				failure = localError{CauseLedger, errors.New("the token could not be recorded")}
 			case !o.endedAt.IsZero():
 				release{e}.perform(o)
 				failure = errors.New("the allocation has ended")
@@ -88,6 +89,20 @@ func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt S
 func (m *Manager) Borrower(secret Secret) (allocID string, ok bool) {
 	l, ok := m.loanOf(secret)
 	return l.allocID, ok
+}
+
+// Return logs out a token from [Manager.Exchange], for a host that may never hear
+// of its allocation's end. Any other lent token stays until [Manager.End].
+func (m *Manager) Return(allocID string, secret Secret) error {
+	return m.do(allocID, func(o *owner) {
+		for _, e := range o.tokens {
+			if e.stage == adopted && e.Secret.Reveal() == secret.Reveal() {
+				release{e}.perform(o)
+				delete(o.loans, secret.digest())
+				o.saveAllocation()
+			}
+		}
+	})
 }
 
 func (m *Manager) loanOf(secret Secret) (loan, bool) {
@@ -116,7 +131,7 @@ func (s *state) currentLoans() map[string]loan {
 	current, services := s.current(), s.serviceTokens()
 	loans := make(map[string]loan, len(s.loans))
 	for digest, record := range s.loans {
-		l := loan{Loan: record, allocID: s.allocID}
+		l := loan{Loan: record, allocID: s.allocID, ended: !s.endedAt.IsZero()}
 		e := current[keyOf(l.Cluster, l.Workload)]
 		if e == nil && l.Service {
 			// Nomad uses one token for all services of a name, and that one's service was dropped.

@@ -44,12 +44,16 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 		return t.Next.RoundTrip(r)
 	}
 	shown := RequestToken(r)
+	call := agentCallOf(r, t.Cluster)
 	l, lent := t.manager.loanOf(shown)
+	if l.Adopted && l.ended && call != nil && call.registers() {
+		return answer(r, http.StatusOK, ""), nil // As for the allocation's other tokens, in follow.
+	}
 	if lent = lent && l.Cluster == t.Cluster && !l.Adopted; !lent {
 		l = loan{}
 	}
 	trusted := !t.Guarded || client.IsOwnToken(shown)
-	if call := agentCallOf(r, t.Cluster); call != nil && (trusted || lent && l.Service) {
+	if call != nil && (trusted || lent && l.Service) {
 		return t.follow(r, call, l, trusted)
 	}
 	return t.forward(r, l)

@@ -48,6 +48,9 @@ type NomadOptions struct {
 	// ConfigFiles are loaded after the base configuration, and Config (HCL) after them.
 	ConfigFiles []string
 	Config      string
+	// BeforeStart is called once the agent's addresses and data folder are chosen.
+	// It is called again if a port turns out to be taken.
+	BeforeStart func(*Nomad)
 }
 
 // Nomad is a real Nomad agent.
@@ -99,7 +102,9 @@ func StartNomad(t testing.TB, options NomadOptions) *Nomad {
 		n.Address = fmt.Sprintf("%s://127.0.0.1:%d", scheme, ports[0])
 		n.RPCAddress, n.SerfAddress = fmt.Sprintf("127.0.0.1:%d", ports[1]), fmt.Sprintf("127.0.0.1:%d", ports[2])
 		n.ports = ports
-		n.writeConfig(t)
+		if n.writeConfig(t); options.BeforeStart != nil {
+			options.BeforeStart(n)
+		}
 		return n.start(t)
 	}))
 	return n

@@ -47,7 +47,7 @@ func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
 // commandPackages holds the package in internal/ of each command that has one.
 var commandPackages = map[string]string{
 	"bootstrap": "bootstrap", "doctor": "doctor", "exec": "taskexec", "plan": "plan",
-	"proxy": "proxy", "reap": "reap", "run": "follow", "smoke": "smoke",
+	"proxy": "proxy", "reap": "reap", "run": "run", "smoke": "smoke",
 }
 
 // What two commands need belongs in a package below both.

@@ -45,6 +45,7 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
 		newDoctorCommand(),
 		newExecCommand(),
 		newPlanCommand(),
+		newProxyCommand(),
 		newReapCommand(),
 		newSmokeCommand(),
 		newRunCommand(),

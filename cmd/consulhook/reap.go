@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net"
-	"net/http"
 	"slices"
 	"strings"
 	"time"
@@ -90,9 +88,8 @@ func (f *reapFlags) validate(cmd *cobra.Command) error {
 		return usageError("--watch must be a positive duration, such as 5m")
 	case len(f.AuthMethods) == 0 || slices.Contains(f.AuthMethods, ""):
 		return usageError("--auth-method cannot be empty")
-	}
-	if _, _, err := net.SplitHostPort(f.metricsAddr); err != nil && f.metricsAddr != "" {
-		return usageError("--metrics-addr must be host:port, such as 127.0.0.1:9464")
+	case !isAddress(f.metricsAddr):
+		return badMetricsAddr
 	}
 	return nil
 }
@@ -120,16 +117,11 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	metrics := reap.NewMetrics()
-	if f.metricsAddr != "" {
-		listener, err := net.Listen("tcp", f.metricsAddr)
-		if err != nil {
-			return fmt.Errorf("serving --metrics-addr: %w", err)
-		}
-		server := &http.Server{Handler: metrics, ReadHeaderTimeout: 10 * time.Second}
-		defer server.Close()
-		go func() { _ = server.Serve(listener) }()
-		f.Logger.Info("serving /metrics, /health and /ready", "address", listener.Addr().String())
+	stopMetrics, err := serveMetrics(f.metricsAddr, metrics, f.Logger)
+	if err != nil {
+		return err
 	}
+	defer stopMetrics()
 	ctx, stop := interruptible(cmd)
 	defer stop()
 	reaper := reap.New(f.Config)

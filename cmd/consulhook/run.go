@@ -1,25 +1,19 @@
 package main
 
 import (
-	"net"
-	"os"
 	"strings"
 
-	consulapi "github.com/hashicorp/consul/api"
 	"github.com/spf13/cobra"
 
-	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/follow"
+	"github.com/consulhook/consulhook/internal/run"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
 type runFlags struct {
-	follow.Options
+	run.Options
+	node   nodeFlags
 	asJSON bool
 }
-
-const rpcTLSFlag = "nomad-rpc-tls"
 
 func newRunCommand() *cobra.Command {
 	var f runFlags
@@ -40,38 +34,27 @@ The services of an allocation that still runs are never touched.`,
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.AllocID, "alloc", "", "the allocation's `ID`, or a prefix of it (required)")
-	flags.StringVar(&f.NomadDataDir, "nomad-data-dir", "", "the Nomad client's data `folder`, which holds the node's secret (required)")
-	flags.StringVar(&f.NomadRPC, "nomad-rpc", "", "a Nomad server's RPC `host:port` (default: the leader's)")
-	flags.BoolVar(&f.NomadRPCTLS, rpcTLSFlag, false, "use mTLS for the RPC (default: when NOMAD_CLIENT_CERT is set)")
+	f.node.register(flags)
 	flags.BoolVar(&f.Once, "once", false, "log in, report and revoke")
 	flags.StringVar(&f.StateDir, "state-dir", "", "keep the ledger in this `folder`, so that tokens and owed logouts survive a restart")
 	flags.StringVar(&f.TokenDir, "token-dir", "", "write each token to a file in this `folder`")
-	flags.DurationVar(&f.CheckEvery, "check-every", consultoken.DefaultCheckEvery, "how often to check that the tokens still exist")
-	flags.StringVar(&f.Consul.ServiceAuthMethod, "service-auth-method", hooks.DefaultAuthMethod, "the auth `method` for services")
-	flags.StringVar(&f.Consul.TaskAuthMethod, "task-auth-method", hooks.DefaultAuthMethod, "the auth `method` for tasks")
 	flags.BoolVar(&f.asJSON, "json", false, "print one JSON document")
 	return cmd
 }
 
-func (f *runFlags) run(cmd *cobra.Command, _ []string) error {
-	_, _, badRPC := net.SplitHostPort(f.NomadRPC)
-	switch {
-	case f.AllocID == "" || f.NomadDataDir == "":
+func (f *runFlags) run(cmd *cobra.Command, _ []string) (err error) {
+	if f.AllocID == "" || f.node.DataDir == "" {
 		return usageError("--alloc and --nomad-data-dir are required")
-	case f.CheckEvery <= 0:
-		return usageError("--check-every must be more than 0")
-	case f.NomadRPC != "" && badRPC != nil:
-		return usageError("--nomad-rpc takes host:port, such as 10.0.0.5:4647")
 	}
-	if !cmd.Flag(rpcTLSFlag).Changed {
-		f.NomadRPCTLS = os.Getenv("NOMAD_CLIENT_CERT") != ""
+	if f.Nomad, err = f.node.localNomad(cmd); err != nil {
+		return err
 	}
 	ctx, stop := interruptible(cmd)
 	defer stop()
 	outliveReaders()
-	f.AllocID, f.Consul.Config, f.Logger = strings.ToLower(f.AllocID), consulapi.DefaultConfig(), newLogger(cmd)
-	f.Ready = func(allocID string, tokens []follow.Published) error { return f.report(cmd, allocID, tokens) }
-	return follow.Run(ctx, f.Options)
+	f.AllocID, f.Consul, f.CheckEvery, f.Logger = strings.ToLower(f.AllocID), f.node.cluster(), f.node.checkEvery, newLogger(cmd)
+	f.Ready = func(allocID string, tokens []run.Published) error { return f.report(cmd, allocID, tokens) }
+	return run.Run(ctx, f.Options)
 }
 
 type runDocument struct {
@@ -85,7 +68,7 @@ type runToken struct {
 	File       string `json:"file,omitempty"`
 }
 
-func (f *runFlags) report(cmd *cobra.Command, allocID string, tokens []follow.Published) error {
+func (f *runFlags) report(cmd *cobra.Command, allocID string, tokens []run.Published) error {
 	document := runDocument{AllocID: allocID, Tokens: []runToken{}}
 	rows := [][]string{{"TASK", "KIND", "NAME", "ACCESSOR ID", "FILE"}}
 	for _, token := range tokens {

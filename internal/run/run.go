@@ -1,6 +1,6 @@
-// Package follow drives the hook for one allocation of a stock Nomad client,
+// Package run drives the hook for one allocation of a stock Nomad client,
 // from outside that client.
-package follow
+package run
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/tokendir"
 )
 
@@ -25,12 +26,9 @@ const exitWait = 20 * time.Second
 // Options say what to follow, and how.
 type Options struct {
 	// AllocID may be a prefix.
-	AllocID      string
-	NomadDataDir string
-	// NomadRPC defaults to the address of Nomad's leader.
-	NomadRPC    string
-	NomadRPCTLS bool
-	Consul      hooks.Cluster
+	AllocID string
+	Nomad   *nomad.Local
+	Consul  hooks.Cluster
 	// StateDir and TokenDir may be empty.
 	StateDir, TokenDir string
 	CheckEvery         time.Duration
@@ -48,10 +46,10 @@ type Published struct {
 
 type follower struct {
 	Options
-	nomad *localNomad
-	node  *hooks.Node
-	files *tokendir.Dir
-	hook  *hooks.Hook
+	nomadNode *api.Node
+	node      *hooks.Node
+	files     *tokendir.Dir
+	hook      *hooks.Hook
 	// latest is what the hook last published.
 	latest atomic.Pointer[[]Published]
 }
@@ -60,10 +58,10 @@ type follower struct {
 // either way, unless ctx ended and a StateDir keeps them for the next start.
 func Run(ctx context.Context, options Options) (err error) {
 	f := &follower{Options: options}
-	if f.nomad, err = connect(ctx, f.NomadDataDir); err != nil {
+	if f.nomadNode, err = f.Nomad.Node(ctx); err != nil {
 		return err
 	}
-	if f.AllocID, err = f.nomad.fullID(ctx, f.AllocID); err != nil {
+	if f.AllocID, err = f.fullID(ctx, f.AllocID); err != nil {
 		return err
 	}
 	config := hooks.Config{Clusters: map[string]hooks.Cluster{consultoken.DefaultCluster: f.Consul}, CheckEvery: f.CheckEvery, Logger: f.Logger}
@@ -99,8 +97,8 @@ func (f *follower) endOthers(ctx context.Context, recorded []string) {
 		if id == f.AllocID {
 			continue
 		}
-		alloc, err := f.nomad.alloc(ctx, id, 0)
-		if err == nil && f.nomad.hasEnded(alloc) || errors.Is(err, errUnknownAlloc) && !f.nomad.hasFolder(id) {
+		alloc, err := f.Nomad.Allocation(ctx, id, 0)
+		if err == nil && f.Nomad.HasEnded(alloc) || errors.Is(err, nomad.ErrUnknownAlloc) && !f.Nomad.HasFolder(id) {
 			_ = f.node.End(noWait, id) // It goes on in the background, and drain reports it.
 		} else {
 			f.Logger.Warn("keeping the ledger's tokens of another allocation, which is not known to have ended", "alloc_id", id)
@@ -115,24 +113,20 @@ type firstState struct {
 
 // firstLook reads the allocation and makes its hook.
 func (f *follower) firstLook(ctx context.Context, inLedger bool) (state firstState, err error) {
-	switch state.alloc, err = f.nomad.alloc(ctx, f.AllocID, 0); {
-	case errors.Is(err, errUnknownAlloc) && inLedger:
+	switch state.alloc, err = f.Nomad.Allocation(ctx, f.AllocID, 0); {
+	case errors.Is(err, nomad.ErrUnknownAlloc) && inLedger:
 		state = firstState{&api.Allocation{ID: f.AllocID}, forgotten}
 	case err != nil:
 		return state, err
-	case state.alloc.NodeID != f.nomad.node.ID:
-		return state, fmt.Errorf("allocation %s is on node %q, but --nomad-data-dir is that of node %q", f.AllocID, state.alloc.NodeName, f.nomad.node.Name)
-	case f.nomad.hasEnded(state.alloc):
+	case state.alloc.NodeID != f.nomadNode.ID:
+		return state, fmt.Errorf("allocation %s is on node %q, but --nomad-data-dir is that of node %q", f.AllocID, state.alloc.NodeName, f.nomadNode.Name)
+	case f.Nomad.HasEnded(state.alloc):
 		state.fate = ended
-	}
-	signer, err := f.nomad.signer(state.alloc, f.NomadRPC, f.NomadRPCTLS)
-	if err != nil {
-		return state, err
 	}
 	if f.files, err = tokendir.Open(f.TokenDir, f.node.Tokens(f.AllocID)); err != nil {
 		return state, err
 	}
-	f.hook, err = f.node.NewHook(hooks.HookConfig{Alloc: state.alloc, Node: f.nomad.node, Signer: signer, Publish: f.publish})
+	f.hook, err = f.node.NewHook(hooks.HookConfig{Alloc: state.alloc, Node: f.nomadNode, Signer: f.Nomad.Signer(state.alloc), Publish: f.publish})
 	return state, err
 }
 
@@ -155,7 +149,7 @@ func (f *follower) publish(tokens []consultoken.Token) error {
 func (f *follower) leave(ctx context.Context, fate fate, failed bool) error {
 	if fate == forgotten {
 		f.Logger.Info("Nomad has forgotten the allocation; waiting for its tasks to end", "alloc_id", f.AllocID)
-		if f.nomad.awaitTasksEnd(ctx, f.AllocID) {
+		if f.awaitTasksEnd(ctx) {
 			fate = ended
 		}
 	}

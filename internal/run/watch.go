@@ -1,4 +1,4 @@
-package follow
+package run
 
 import (
 	"context"
@@ -10,6 +10,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
 // fate is what Nomad last said of the allocation.
@@ -52,20 +54,17 @@ func (f *follower) watch(ctx context.Context, seen *api.Allocation) fate {
 	pause := backoff.NewExponentialBackOff()
 	pause.MaxInterval = 10 * time.Second
 	for {
-		alloc, err := f.nomad.alloc(ctx, f.AllocID, seen.ModifyIndex)
+		alloc, err := f.Nomad.Allocation(ctx, f.AllocID, seen.ModifyIndex)
 		switch {
 		case ctx.Err() != nil:
 			return running
-		case errors.Is(err, errUnknownAlloc):
+		case errors.Is(err, nomad.ErrUnknownAlloc):
 			return forgotten
 		case err != nil:
 			f.Logger.Warn("cannot follow the allocation; keeping its tokens", "error", err)
-			select {
-			case <-ctx.Done():
-			case <-time.After(pause.NextBackOff()):
-			}
+			_ = request.Sleep(ctx, pause.NextBackOff()) // The next read notices the end.
 			continue
-		case f.nomad.hasEnded(alloc):
+		case f.Nomad.HasEnded(alloc):
 			return ended
 		case alloc.ServerTerminalStatus() || alloc.ClientTerminalStatus():
 			f.Logger.Debug("the allocation is stopping", "alloc_id", f.AllocID, "client_status", alloc.ClientStatus)
@@ -80,4 +79,18 @@ func (f *follower) watch(ctx context.Context, seen *api.Allocation) fate {
 		seen = alloc
 		pause.Reset()
 	}
+}
+
+// awaitTasksEnd is for an allocation that Nomad's servers have forgotten. It
+// reports whether it saw the client remove the allocation's folder.
+func (f *follower) awaitTasksEnd(ctx context.Context) bool {
+	if !f.Nomad.KnowsFolders() {
+		return false
+	}
+	for f.Nomad.HasFolder(f.AllocID) {
+		if request.Sleep(ctx, 250*time.Millisecond) != nil {
+			return false
+		}
+	}
+	return true
 }

@@ -1,0 +1,97 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"github.com/spf13/cobra"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/proxy"
+)
+
+type proxyFlags struct {
+	proxy.Options
+	node        nodeFlags
+	metricsAddr string
+}
+
+func newProxyCommand() *cobra.Command {
+	var f proxyFlags
+	cmd := &cobra.Command{
+		Use:   "proxy --listen HOST:PORT --nomad-data-dir DIR --state-dir DIR",
+		Short: "Look after the Consul tokens of a stock Nomad client",
+		Long: `Stand between a Nomad client and its Consul agent. Retry Nomad's logins, replace
+tokens that expire or are deleted, register each service with its own token, and
+remove an allocation's services and tokens when it ends. All else passes unchanged.
+
+Run it on each client node, and put these lines in Nomad's consul block:
+
+  address = "127.0.0.1:8510"   # as in --listen
+  timeout = "2m"
+
+The CONSUL_* variables name the real Consul agent and hold the token from Nomad's
+consul block. The NOMAD_* variables name the local Nomad agent. It needs no Nomad
+token. On SIGTERM it finishes the requests under way, and keeps the tokens.`,
+		Example: `  consulhook proxy --listen 127.0.0.1:8510 --nomad-data-dir /opt/nomad/data \
+      --state-dir /var/lib/consulhook --metrics-addr 127.0.0.1:9465`,
+		Args: cobra.NoArgs,
+		RunE: action(f.run),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.Listen, "listen", "", "the `host:port` that Nomad's consul block points at (required)")
+	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, which holds the tokens across restarts (required)")
+	flags.DurationVar(&f.Budget, "retry-for", consultoken.DefaultBudget, "how long to retry a login; Nomad's consul timeout must be longer")
+	flags.StringVar(&f.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
+	flags.StringVar(&f.TLS.Cert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")
+	flags.StringVar(&f.TLS.Key, "tls-key", "", "the key `file` of --tls-cert")
+	flags.StringVar(&f.TLS.ClientCA, "tls-client-ca", "", "accept only callers with a certificate from the CA in this `file`")
+	f.node.register(flags)
+	return cmd
+}
+
+func (f *proxyFlags) check() error {
+	switch {
+	case f.Listen == "" || f.node.DataDir == "" || f.StateDir == "":
+		return usageError("--listen, --nomad-data-dir and --state-dir are required")
+	case !isAddress(f.Listen):
+		return usageError("--listen takes host:port, such as 127.0.0.1:8510")
+	case !isAddress(f.metricsAddr):
+		return badMetricsAddr
+	case (f.TLS.Cert == "") != (f.TLS.Key == ""):
+		return usageError("--tls-cert and --tls-key go together")
+	case f.TLS.ClientCA != "" && f.TLS.Cert == "":
+		return usageError("--tls-client-ca needs --tls-cert and --tls-key")
+	case f.Budget <= 0 || f.Budget > consultoken.MaxBudget:
+		return usageError(fmt.Sprintf("--retry-for must be more than 0, and at most %s", consultoken.MaxBudget))
+	}
+	return nil
+}
+
+func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
+	if err := f.check(); err != nil {
+		return err
+	}
+	if f.Nomad, err = f.node.localNomad(cmd); err != nil {
+		return err
+	}
+	ctx, stop := interruptible(cmd)
+	defer stop()
+	outliveReaders()
+	f.Consul, f.CheckEvery, f.Logger = f.node.cluster(), f.node.checkEvery, newLogger(cmd)
+	p, err := proxy.Open(f.Options)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, p.Close()) }()
+	stopMetrics, err := serveMetrics(f.metricsAddr, p.Metrics(), f.Logger)
+	if err != nil {
+		return err
+	}
+	defer stopMetrics()
+	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
+		return fmt.Errorf("telling systemd that the proxy is ready: %w", err)
+	}
+	return p.Serve(ctx)
+}

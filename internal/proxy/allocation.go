@@ -1,0 +1,182 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/hooks"
+)
+
+// failureLasts is how long a failed start answers the allocation's other logins.
+// Nomad sends them all, even after one has failed.
+const failureLasts = 10 * time.Second
+
+// allocation calls one allocation's hook, as a Nomad client would.
+type allocation struct {
+	*Proxy
+	id string
+	// changed asks the allocation's goroutine to read it from Nomad.
+	changed chan struct{}
+	// view is nil until the allocation has a hook.
+	view atomic.Pointer[view]
+	// gaveUp, once set, is the answer to all of the allocation's logins.
+	gaveUp atomic.Pointer[fallback]
+	// loggedOut says that one of its tokens was logged out, and lacksToken that
+	// one of its services was registered without a token of its own.
+	loggedOut, lacksToken atomic.Bool
+
+	mu        sync.Mutex
+	hook      *hooks.Hook
+	nomadNode *api.Node
+	// prerun is the latest Prerun. It is nil if a new one may begin.
+	prerun *prerun
+}
+
+type prerun struct {
+	done chan struct{}
+	err  error
+}
+
+func (p *Proxy) find(id string) *allocation {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.allocations[id]
+}
+
+// follow returns the allocation, and watches it from now until it ends.
+func (p *Proxy) follow(id string) *allocation {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if a := p.allocations[id]; a != nil {
+		return a
+	}
+	a := &allocation{Proxy: p, id: id, changed: make(chan struct{}, 1)}
+	if p.closing.Err() == nil {
+		p.allocations[id] = a
+		p.running.Go(func() {
+			defer p.forget(a)
+			a.watch()
+		})
+	}
+	return a
+}
+
+func (p *Proxy) forget(a *allocation) {
+	if a.view.Load() != nil {
+		a.hook.Shutdown()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.allocations, a.id)
+}
+
+func (p *Proxy) hintAtChange(id string) {
+	if a := p.find(id); a != nil {
+		a.readSoon()
+	}
+}
+
+func (a *allocation) readSoon() {
+	select {
+	case a.changed <- struct{}{}:
+	default:
+	}
+}
+
+// learn makes the hook, unless there is one.
+func (a *allocation) learn(alloc *api.Allocation, node *api.Node) (err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.hook != nil {
+		return nil
+	}
+	a.nomadNode = node
+	signer := &timedSigner{Signer: a.options.Nomad.Signer(alloc), wait: a.options.nomadWait(), late: a.stopWaitingForSigner}
+	a.hook, err = a.node.NewHook(hooks.HookConfig{
+		Alloc: alloc, Node: node, Signer: signer,
+		// Nomad keeps the first token that it is given, and the transport swaps it.
+		Publish: func([]consultoken.Token) error { return nil }, KeepReplaced: true,
+	})
+	if err == nil {
+		a.view.Store(newView(alloc, node))
+	}
+	return err
+}
+
+// awaitStart runs Prerun, which goes on if the caller leaves. Its error may be a [*fallback].
+func (a *allocation) awaitStart(ctx context.Context) error {
+	run := a.start()
+	select {
+	case <-run.done:
+		return run.err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (a *allocation) start() *prerun {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.prerun == nil {
+		run := &prerun{done: make(chan struct{})}
+		a.prerun = run
+		go func() {
+			defer close(run.done)
+			if run.err = a.sortFailure(a.hook.Prerun()); run.err != nil {
+				time.AfterFunc(failureLasts, a.allowNewStart)
+			}
+		}()
+	}
+	return a.prerun
+}
+
+func (a *allocation) allowNewStart() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.prerun = nil
+}
+
+// sortFailure falls back where stock Nomad might do better. It would not where
+// the allocation is stopping, or Consul has been failing for the whole budget.
+func (a *allocation) sortFailure(err error) error {
+	switch cause := consultoken.Classify(err); {
+	case err == nil:
+		return nil
+	case cause == consultoken.CauseSigningRefused || cause == consultoken.CauseSigningFailed:
+		a.gaveUp.CompareAndSwap(nil, fallBack(signingFailed, err))
+	case !errors.Is(err, hooks.ErrStopped) && !cause.Temporary():
+		a.gaveUp.CompareAndSwap(nil, fallBack(loginRefused, err))
+	}
+	if why := a.gaveUp.Load(); why != nil {
+		return why
+	}
+	return err
+}
+
+func (a *allocation) isStarting() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.prerun == nil {
+		return false
+	}
+	select {
+	case <-a.prerun.done:
+		return false
+	default:
+		return !a.tokens.Started(a.id)
+	}
+}
+
+// stopWaitingForSigner ends a first Prerun, which would retry for the whole budget.
+func (a *allocation) stopWaitingForSigner(last error) {
+	if a.isStarting() {
+		a.gaveUp.CompareAndSwap(nil, fallBack(signingFailed, last))
+		a.hook.PreKill()
+	}
+}
