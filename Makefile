@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build tools demo test bench lint api-check dist install-check
+.PHONY: build tools demo test bench compare lint api-check dist install-check
 
 build:
 	go build -o bin/ ./cmd/consulhook
@@ -23,6 +23,11 @@ bench: tools
 	go test -p 1 -run '^$$' -bench Reap -benchtime 1x -timeout 30m ./internal/reap ./cmd/consulhook
 	go test -run '^$$' -bench Planning -benchtime 1x -timeout 30m ./cmd/consulhook
 	go test -run '^$$' -bench ExecMemory -benchtime 200x ./cmd/consulhook
+	go test -run '^$$' -bench Proxy -benchtime 1x -timeout 30m ./cmd/consulhook
+
+# Runs each fault on stock Nomad alone and behind the proxy, and prints both outcomes.
+compare: tools
+	go test -run '^$$' -bench Compare -benchtime 1x -timeout 30m ./cmd/consulhook
 
 lint:
 	@scripts/install-tools.sh golangci-lint

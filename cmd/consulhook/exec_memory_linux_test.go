@@ -20,6 +20,18 @@ func buildProgram(b *testing.B) string {
 	return program
 }
 
+// peakMemoryMiB returns the most resident memory that a running process has had.
+func peakMemoryMiB(b *testing.B, pid int) float64 {
+	b.Helper()
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	must.NoError(b, err)
+	_, peak, _ := strings.Cut(string(status), "VmHWM:")
+	var peakKiB float64
+	_, err = fmt.Sscan(peak, &peakKiB)
+	must.NoError(b, err)
+	return peakKiB / 1024
+}
+
 // BenchmarkExecMemory reports the wrapper's peak resident memory, with one
 // replacement and restart for each iteration.
 func BenchmarkExecMemory(b *testing.B) {
@@ -35,14 +47,9 @@ func BenchmarkExecMemory(b *testing.B) {
 		started = run.expect(b, events...)
 	}
 
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", run.Process.Pid))
-	must.NoError(b, err)
-	_, peak, _ := strings.Cut(string(status), "VmHWM:")
-	var peakKiB float64
-	_, err = fmt.Sscan(peak, &peakKiB)
-	must.NoError(b, err)
-	b.ReportMetric(peakKiB/1024, "peak-MiB")
-	must.Less(b, limitMiB, peakKiB/1024)
+	peak := peakMemoryMiB(b, run.Process.Pid)
+	b.ReportMetric(peak, "peak-MiB")
+	must.Less(b, limitMiB, peak)
 	run.tellToExit(b, 0)
 	run.mustEnd(b, 0)
 }

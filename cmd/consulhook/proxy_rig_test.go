@@ -45,15 +45,16 @@ type proxyRigOptions struct {
 	// restartable makes the client an agent of its own, since a server is slow to come back.
 	restartable bool
 	// program replaces the test binary, which is large and may have the race detector.
-	program string
-	args    []string
+	program      string
+	args         []string
+	consulConfig string
 }
 
 const proxyTimeoutLine = `timeout = "2m"`
 
 func startProxyRig(t testing.TB, options proxyRigOptions) *proxyRig {
 	t.Helper()
-	r := &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{}), owner: t, program: options.program}
+	r := &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{Config: options.consulConfig}), owner: t, program: options.program}
 	r.nodeToken, r.toConsul = r.consul.NodeToken(t), testutil.StartProxy(t, r.consul.Address)
 	settings := testutil.NomadOptions{ACLs: true, ConsulAddress: r.toConsul.Address, ConsulToken: r.nodeToken}
 	if options.restartable {
