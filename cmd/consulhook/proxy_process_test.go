@@ -29,7 +29,7 @@ func startLoneProxy(t testing.TB, program, consulAddress string, env ...string) 
 		owner: t, program: program, nodeToken: "the-node's-token",
 		args: []string{"--nomad-data-dir", filepath.Join(dir, "nomad"), "--state-dir", filepath.Join(dir, "state")},
 	}
-	r.env = append(env, "CONSUL_HTTP_ADDR="+consulAddress, "CONSUL_HTTP_TOKEN="+r.nodeToken, "NOMAD_ADDR=unix://"+filepath.Join(dir, "no-nomad"))
+	r.env = append([]string{"CONSUL_HTTP_ADDR=" + consulAddress, "CONSUL_HTTP_TOKEN=" + r.nodeToken, "NOMAD_ADDR=unix://" + filepath.Join(dir, "no-nomad")}, env...)
 	r.startProxy(t)
 	return r
 }

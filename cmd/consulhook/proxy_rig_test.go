@@ -217,7 +217,7 @@ func (r *proxyRig) awaitTokens(t testing.TB, alloc *api.Allocation, want int) {
 
 func (r *proxyRig) awaitInstances(t testing.TB, alloc *api.Allocation, want int) {
 	t.Helper()
-	awaitCount(t, want, "instances in the catalog", func() int { return len(r.consul.InstancesOf(t, alloc.ID)) })
+	awaitInstanceCount(t, r.consul, alloc.ID, want)
 }
 
 // awaitNothingLeft waits until the catalog, the agent and the list of tokens have nothing of the allocation.

@@ -25,7 +25,7 @@ type proxyCase struct {
 // These share one cluster, so each aims its faults at its own job only.
 func TestProxyOnStockNomad(t *testing.T) {
 	t.Parallel()
-	r := startProxyRig(t, proxyRigOptions{})
+	r := startProxyRig(t, proxyRigOptions{consulConfig: "connect { enabled = true }"})
 	for _, c := range append(proxyGuardCases, []proxyCase{
 		{"no leader for 10 s during a start", proxyOutlastsAnElection},
 		{"a login takes 6 s", proxyWaitsForASlowLogin},
