@@ -197,7 +197,7 @@ func TestBootstrapEquipsANomadServerAndExec(t *testing.T) {
 	})
 }
 
-func awaitInstanceCount(t *testing.T, consul *testutil.Consul, allocID string, want int) {
+func awaitInstanceCount(t testing.TB, consul *testutil.Consul, allocID string, want int) {
 	t.Helper()
 	testutil.Eventually(t, func() error {
 		if instances := consul.InstancesOf(t, allocID); len(instances) != want {
