@@ -34,7 +34,6 @@ func (l *look) checkTasks(ctx context.Context, a *allocation) (seen []observatio
 	for _, task := range a.group.Tasks {
 		t := taskTemplates{Templates: jobplan.Templates{Task: task.Name}, nomadVersion: a.node.Attributes["nomad.version"], started: a.task(task.Name).State == taskRunning}
 		t.datacenter = l.datacenterOf(a)
-		t.delayed = slices.ContainsFunc(task.Templates, func(template *api.Template) bool { return template.Wait != nil })
 		own := &workload{}
 		if i := slices.IndexFunc(a.workloads, func(w *workload) bool { return w.Kind == widmgr.KindTask && w.Task == task.Name }); i >= 0 {
 			own = a.workloads[i]
@@ -84,12 +83,12 @@ func (l *look) explainStuck(ctx context.Context, t taskTemplates, own *workload,
 	if faults := slices.DeleteFunc(l.checkTemplates(ctx, t), func(f Finding) bool { return !isError(f) }); len(faults) > 0 {
 		return about(stuck, faults)
 	}
-	level, why, fix := l.whyUnanswered(ctx, t)
-	return found(level, why, fix)
+	why, fix := l.whyUnanswered(ctx, t)
+	return found(Error, why, fix)
 }
 
 // whyUnanswered explains a wait for reads that nothing is known to deny.
-func (l *look) whyUnanswered(ctx context.Context, t taskTemplates) (level Level, cause, fix string) {
+func (l *look) whyUnanswered(ctx context.Context, t taskTemplates) (cause, fix string) {
 	const create = "write the key with `consul kv put KEY VALUE`, or use keyOrDefault"
 	unsure := false
 	for _, read := range t.Reads {
@@ -100,18 +99,16 @@ func (l *look) whyUnanswered(ctx context.Context, t taskTemplates) (level Level,
 		case !known:
 			unsure = true
 		case !exists:
-			return Error, fmt.Sprintf("%q does not exist in Consul", read.Needs[0].Name), create
+			return fmt.Sprintf("%q does not exist in Consul", read.Needs[0].Name), create
 		}
 	}
 	switch {
 	case t.hasIdentity && t.token == nil && l.consul.holder.standing != aclsOff:
-		return Error, "either that does not exist, or the task's token is denied it", create + "; to learn which, run doctor with a Consul token that has acl:read and key:read"
+		return "either that does not exist, or the task's token is denied it", create + "; to learn which, run doctor with a Consul token that has acl:read and key:read"
 	case unsure:
-		return Error, "nothing that doctor sees denies it the read, so what it waits for most likely does not exist", create
-	case t.delayed:
-		return Info, "nothing is missing or denied, so it is most likely only delayed by its wait block", NoFix
+		return "nothing that doctor sees denies it the read, so what it waits for most likely does not exist", create
 	}
-	return Error, "nothing is missing or denied, so the Nomad client most likely gets no answer from its Consul agent", "read the Nomad client's log, and check that agent"
+	return "nothing is missing or denied, so the Nomad client most likely gets no answer from its Consul agent", "read the Nomad client's log, and check that agent"
 }
 
 // hasKey asks for the names of keys only, never for a value.

@@ -22,8 +22,7 @@ type taskTemplates struct {
 	token *workloadToken
 	// started is set for a task that runs, and whose templates have therefore rendered.
 	started bool
-	// delayed is set if a template has a wait block, and datacenter for a task that is placed.
-	delayed    bool
+	// datacenter is set for a task that is placed.
 	datacenter string
 }
 
