@@ -15,7 +15,7 @@ type login struct{ spec Spec }
 
 func (a login) perform(o *owner) {
 	keeper := o.keeper
-	o.login(o.work, o.logins[a.spec.Key], &entry{Token: Token{Spec: a.spec}}, func(ctx context.Context, client *Client) (Token, error) {
+	o.login(o.work, o.logins[a.spec.Key], &entry{Token: &Token{Spec: a.spec}}, func(ctx context.Context, client *Client) (Token, error) {
 		return client.loginFrom(ctx, keeper.jwts, a.spec)
 	})
 }
@@ -32,7 +32,7 @@ func (o *owner) login(ctx context.Context, t *task, e *entry, exchange func(cont
 	}, func(err error) {
 		o.loginsOut[spec.Cluster]--
 		if err == nil {
-			e.Token = token
+			e.Token = &token
 			if o.add(e); ctx.Err() != nil {
 				o.release([]*entry{e}, time.Now(), e.stage)
 			}
@@ -52,7 +52,7 @@ func (o *owner) login(ctx context.Context, t *task, e *entry, exchange func(cont
 type confirm struct{ *entry }
 
 func (a confirm) perform(o *owner) {
-	ctx, token := o.work, a.Token
+	ctx, token := o.work, *a.Token
 	o.send(ctx, &a.task, token.Spec.Cluster, func(client *Client) error {
 		return notReplicated(client.readSelf(ctx, token, false))
 	}, func(err error) {
@@ -93,14 +93,14 @@ func (a discard) perform(o *owner) {
 type check struct{ *entry }
 
 func (a check) perform(o *owner) {
-	ctx, token, gone := o.work, a.Token, false
+	ctx, token, gone := o.work, *a.Token, false
 	o.send(ctx, &a.task, token.Spec.Cluster, func(client *Client) (err error) {
 		gone, err = client.gone(ctx, token)
 		return err
 	}, func(err error) {
 		switch {
 		case gone:
-			a.Gone = true
+			a.edit().Gone = true
 			o.report(EventLoss, a.entry, nil)
 		case err == nil:
 			a.checkAt = time.Now().Add(o.limits.checkEvery)
@@ -135,7 +135,7 @@ type publish struct{ entries []*entry }
 func (a publish) perform(o *owner) {
 	tokens, keeper := make([]Token, len(a.entries)), o.keeper
 	for i, e := range a.entries {
-		tokens[i] = e.Token
+		tokens[i] = *e.Token
 	}
 	o.republish = false
 	o.spawn(context.Background(), &o.publishing, func() error {
@@ -164,7 +164,7 @@ var errStillRegistered = errors.New("a dropped service is still registered")
 type awaitInstanceGone struct{ *entry }
 
 func (a awaitInstanceGone) perform(o *owner) {
-	ctx, token, services := o.work, a.Token, o.manager.services
+	ctx, token, services := o.work, *a.Token, o.manager.services
 	o.send(ctx, &a.task, token.Spec.Cluster, func(client *Client) error {
 		switch registered, err := services.Registered(ctx, client, token.place(), token.Spec.Instance); {
 		case err != nil:
@@ -216,7 +216,7 @@ func (a removeServices) perform(o *owner) {
 type logout struct{ *entry }
 
 func (a logout) perform(o *owner) {
-	ctx, token := o.manager.ctx, a.Token
+	ctx, token := o.manager.ctx, *a.Token
 	o.send(ctx, &a.task, token.Spec.Cluster, func(client *Client) error { return client.logout(ctx, token) }, func(err error) {
 		if err == nil {
 			forget(a).perform(o)

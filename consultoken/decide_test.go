@@ -50,7 +50,7 @@ func (s *state) runningWith(want ...Spec) *entry {
 
 func (s *state) has(spec Spec, stage stage) *entry {
 	order := len(s.tokens) + 1
-	e := &entry{Token: Token{Spec: spec, AccessorID: fmt.Sprint(spec.Name, order), order: uint64(order)}, stage: stage, since: noon, checkAt: noon.Add(time.Hour)}
+	e := &entry{Token: &Token{Spec: spec, AccessorID: fmt.Sprint(spec.Name, order), order: uint64(order)}, stage: stage, since: noon, checkAt: noon.Add(time.Hour)}
 	s.tokens = append(s.tokens, e)
 	return e
 }

@@ -31,7 +31,7 @@ func (m *Manager) Lend(allocID string, key Key) (token Token, err error) {
 		if current[key] == nil {
 			return
 		}
-		token = current[key].Token
+		token = *current[key].Token
 		// Nomad asks for the others next, so one write serves them all.
 		known := len(o.loans)
 		for _, e := range current {
@@ -54,7 +54,7 @@ func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt S
 	var attempt task
 	var token Token
 	var failure error
-	e := &entry{Token: Token{Spec: spec}, stage: adopted}
+	e := &entry{Token: &Token{Spec: spec}, stage: adopted}
 	err := m.do(allocID, func(o *owner) {
 		o.login(ctx, &attempt, e, func(ctx context.Context, client *Client) (Token, error) { return client.login(ctx, spec, jwt) })
 	})
@@ -71,7 +71,7 @@ func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt S
 				release{e}.perform(o)
 				failure = errors.New("the allocation has ended")
 			default:
-				token = e.Token
+				token = *e.Token
 				o.lend(e)
 				o.saveAllocation()
 				o.report(EventLogin, e, nil)

@@ -78,8 +78,8 @@ func (s *state) recordOf(e *entry) ledger.Token {
 	return record
 }
 
-func tokenOf(r ledger.Token) Token {
-	return Token{
+func tokenOf(r ledger.Token) *Token {
+	return &Token{
 		AccessorID: r.AccessorID, Secret: NewSecret(r.SecretID), Namespace: r.Namespace, Partition: r.Partition,
 		order: r.Order, renewAt: r.RenewAt, Expires: r.Expires,
 		Spec: Spec{

@@ -89,7 +89,7 @@ type repeat struct {
 }
 
 func (a repeat) perform(o *owner) {
-	m, record, token, withdrawn := o.manager, a.saved.Registration, a.token.Token, false
+	m, record, token, withdrawn := o.manager, a.saved.Registration, *a.token.Token, false
 	o.sending[a.key] = true
 	// Only the manager's end cuts this short, since teardown has to know when it has arrived.
 	o.send(m.ctx, &a.saved.task, a.key.cluster, func(client *Client) error {

@@ -79,7 +79,8 @@ const (
 )
 
 type entry struct {
-	Token
+	// Summaries share the token, so only [entry.edit] may change it.
+	*Token
 	stage stage
 	// task is the one request that is about this token: a read, a look for its instance, or its logout.
 	task
@@ -90,6 +91,12 @@ type entry struct {
 	recorded bool
 	// unused says that the instance of a dropped service has gone.
 	unused bool
+}
+
+// edit gives the entry a copy of its token, and returns that.
+func (e *entry) edit() *Token {
+	e.Token = new(*e.Token)
+	return e.Token
 }
 
 // task is a piece of work that is tried until it succeeds.
@@ -132,7 +139,7 @@ func (s *state) current() map[Key]*entry {
 
 // setWant gives every login that has failed a new chance.
 func (s *state) setWant(want []Spec) {
-	s.want = nil
+	s.want = slices.Grow([]Spec(nil), len(want))
 	current, logins := s.current(), make(map[Key]*task, len(want))
 	for _, spec := range want {
 		if logins[spec.Key] != nil {
@@ -143,7 +150,8 @@ func (s *state) setWant(want []Spec) {
 		logins[spec.Key].forgetFailures()
 		// A port label can change though the key stays.
 		if e := current[spec.Key]; e != nil && e.Spec.Instance != spec.Instance {
-			e.Spec.Instance, e.Spec.Port, s.republish = spec.Instance, spec.Port, true
+			token := e.edit()
+			token.Spec.Instance, token.Spec.Port, s.republish = spec.Instance, spec.Port, true
 			s.saveToken(e)
 		}
 	}
@@ -155,7 +163,7 @@ func (s *state) setWant(want []Spec) {
 
 func (s *state) add(e *entry) {
 	if len(s.tokens) > 0 {
-		e.order = s.tokens[len(s.tokens)-1].order + 1
+		e.edit().order = s.tokens[len(s.tokens)-1].order + 1
 	}
 	s.tokens = append(s.tokens, e)
 	s.saveToken(e)

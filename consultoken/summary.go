@@ -11,7 +11,7 @@ import (
 // it does not wait for the owner, which may be waiting for the disk.
 type summary struct {
 	empty, started bool
-	held           []Token
+	held           []*Token
 	totals         Totals
 	// debt is nil, or an [ErrOwed].
 	debt   error
@@ -85,7 +85,12 @@ func (m *Manager) Allocations() []string {
 }
 
 // Held returns the allocation's recorded tokens that are not owed, oldest first.
-func (m *Manager) Held(allocID string) []Token { return slices.Clone(m.summaryOf(allocID).held) }
+func (m *Manager) Held(allocID string) (tokens []Token) {
+	for _, token := range m.summaryOf(allocID).held {
+		tokens = append(tokens, *token)
+	}
+	return tokens
+}
 
 // Started reports whether the allocation has had all its tokens once, in this
 // process or an earlier one, and has not ended since.

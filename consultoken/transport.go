@@ -177,7 +177,7 @@ func (o *owner) admit(call *agentCall, l loan, trusted bool) (a admission) {
 		return a
 	}
 	if call.record(&o.state); e != nil && !call.withdraws() {
-		a.token = e.Token
+		a.token = *e.Token
 	}
 	return a
 }

@@ -1,6 +1,7 @@
 package widmgr
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,17 +37,19 @@ type Manager struct {
 
 	mu      sync.Mutex
 	order   []Handle
-	entries map[Handle]entry
+	entries map[Handle]*entry
 	batch   *batch
 }
 
-// entry is the state of a tracked identity. The zero value is not signed yet.
+// entry is the state of a tracked identity. It is replaced, and never changed.
 type entry struct {
 	identity  Identity
 	expiresAt time.Time
 	// rejected keeps it out of the batches that others ask for.
 	rejected bool
 }
+
+var unsigned = &entry{}
 
 // batch is one call to the signer, shared by all who wait for it.
 type batch struct {
@@ -70,7 +73,7 @@ func NewManager(alloc *api.Allocation, signer Signer, logger hclog.Logger) *Mana
 		log:      logger,
 		ctx:      ctx,
 		cancel:   cancel,
-		entries:  map[Handle]entry{},
+		entries:  map[Handle]*entry{},
 	}
 }
 
@@ -79,11 +82,11 @@ func (m *Manager) Track(handles []Handle) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	known := m.entries
-	m.order, m.entries = nil, make(map[Handle]entry, len(handles))
+	m.order, m.entries = make([]Handle, 0, len(handles)), make(map[Handle]*entry, len(handles))
 	for _, handle := range handles {
 		if _, repeated := m.entries[handle]; !repeated {
 			m.order = append(m.order, handle)
-			m.entries[handle] = known[handle]
+			m.entries[handle] = cmp.Or(known[handle], unsigned)
 		}
 	}
 }
@@ -116,7 +119,7 @@ func (m *Manager) Discard(handle Handle, jwt string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if e, tracked := m.entries[handle]; tracked && e.identity.JWT.Reveal() == jwt {
-		m.entries[handle] = entry{}
+		m.entries[handle] = unsigned
 	}
 }
 
@@ -170,7 +173,7 @@ func (m *Manager) sign(b *batch) {
 			continue
 		}
 		identity, signed := b.signed[handle]
-		e := entry{identity: identity, expiresAt: identity.Expiration, rejected: !signed && len(b.signed) > 0}
+		e := &entry{identity: identity, expiresAt: identity.Expiration, rejected: !signed && len(b.signed) > 0}
 		if signed && e.expiresAt.IsZero() {
 			e.expiresAt = time.Now().Add(lifetimeWithoutExpiry)
 		}
