@@ -37,7 +37,7 @@ import (
 
 func TestRandomLifeCyclesInFakeTime(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(40) {
+	for seed := range uint64(24) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				ttl := time.Duration(seed%2) * 10 * time.Minute

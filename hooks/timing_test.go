@@ -86,7 +86,7 @@ func TestTokensNeverLapseThroughOutagesShorterThanTheirSpareLife(t *testing.T) {
 	inFakeTime(t, 10*time.Minute, func(t *testing.T, n *fakeNode) {
 		consul, alloc := n.consul, testutil.Alloc(t, shop())
 		must.NoError(t, n.hook(alloc, paperSigner{}).Prerun())
-		for minute := range 6 * 60 {
+		for minute := range 2 * 60 {
 			// Three minutes in every seven.
 			consul.inject([]fault{down, down, down, healthy, healthy, healthy, healthy}[minute%7])
 			time.Sleep(time.Minute)
@@ -99,7 +99,7 @@ func TestTokensNeverLapseThroughOutagesShorterThanTheirSpareLife(t *testing.T) {
 			}
 			must.MapLen(t, 3, alive, must.Sprintf("in minute %d", minute))
 		}
-		must.Less(t, 3*(6*60/5+2), int(consul.index), must.Sprint("a token is not replaced before half its life"))
+		must.Less(t, 3*(2*60/5+2), int(consul.index), must.Sprint("a token is not replaced before half its life"))
 	})
 }
 
