@@ -54,8 +54,12 @@ func (g Group) fits(node *api.Node, budget *taskenv.Budget) bool {
 		constraints = append(constraints, task.Constraints...)
 	}
 	for _, c := range present(constraints) {
-		// A target may be a regular expression, which is slow to compile.
-		if budget.Spend(1+len(c.RTarget)/4, len(c.LTarget)) != nil {
+		steps := 2
+		if c.Operand == api.ConstraintRegex {
+			// It is compiled each time.
+			steps = 10 + len(c.RTarget)
+		}
+		if budget.Spend(steps, len(c.LTarget)+len(c.RTarget)) != nil {
 			return false
 		}
 	}
