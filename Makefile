@@ -21,6 +21,7 @@ test: tools build
 bench: tools
 	go test -run '^$$' -bench . -benchtime 1x -v -timeout 30m ./hooks
 	go test -p 1 -run '^$$' -bench Reap -benchtime 1x -timeout 30m ./internal/reap ./cmd/consulhook
+	go test -run '^$$' -bench DoctorAll -benchtime 1x -v -timeout 30m ./cmd/consulhook
 	go test -run '^$$' -bench Planning -benchtime 1x -timeout 30m ./cmd/consulhook
 	go test -run '^$$' -bench ExecMemory -benchtime 200x ./cmd/consulhook
 	go test -run '^$$' -bench Proxy -benchtime 1x -timeout 30m ./cmd/consulhook
