@@ -38,7 +38,11 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
   consulhook smoke examples/shop.nomad.hcl`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
+		RunE:          showHelp,
 	}
+	// Until this flag exists, cobra takes the word after --help for its value.
+	root.InitDefaultHelpFlag()
+	root.SetHelpCommand(newHelpCommand())
 	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "least `level` to log: trace, debug, info, warn, error or off")
 	root.AddCommand(
 		newBootstrapCommand(),

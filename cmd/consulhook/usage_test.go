@@ -21,6 +21,17 @@ func TestEveryCommandsHelpHasAnExample(t *testing.T) {
 	}
 }
 
+func TestEveryWayToAskForHelpGivesTheSameText(t *testing.T) {
+	t.Parallel()
+	help := func(args ...string) string { return finish(t, 0, nil, args...).stdout.String() }
+	must.StrContains(t, help(), "Available Commands:")
+	must.Eq(t, help(), help("help"))
+	must.Eq(t, help(), help("--help"))
+	must.Eq(t, help("reap", "--help"), help("help", "reap"))
+	must.Eq(t, help("reap", "--help"), help("--help", "reap"))
+	must.StrHasPrefix(t, "reap\t", help("__complete", "help", "rea"))
+}
+
 func TestTheHelpsExamplesNameJobsThatWork(t *testing.T) {
 	t.Parallel()
 	root := newRootCommand()
@@ -77,6 +88,15 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 	t.Parallel()
 	for _, args := range [][]string{
 		{"nonsense"},
+		{""},
+		{"--", "nonsense"},
+		{"--help", "nonsense"},
+		{"nonsense", "--help"},
+		{"help", "nonsense"},
+		{"help", ""},
+		{"help", "reap", "nonsense"},
+		{"version", "nonsense"},
+		{"completion", "bash", "nonsense"},
 		{"plan"},
 		{"plan", "a.json", "--alloc-file", "b.json"},
 		{"plan", "--alloc-file", "b.json"},
