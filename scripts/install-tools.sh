@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Puts the named programs in .tools/bin, without touching the system.
-# usage: install-tools.sh consul|nomad|apidiff|golangci-lint|goreleaser|tofu ...
+# usage: install-tools.sh consul|nomad|apidiff|golangci-lint|goreleaser|go-licenses|promtool|rpm|tofu ...
 set -euo pipefail
 
 tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
@@ -16,19 +16,25 @@ at_least() {
 	[ "$(printf '%s\n' "$2" "$version" | sort -V | head -1)" = "$2" ]
 }
 
+is_enterprise() { [[ $(CHECKPOINT_DISABLE=1 "$1" version 2>/dev/null) =~ [0-9]\+(ent|pro|prem) ]]; }
+
 # adopt NAME MINIMUM [CHOSEN]: use the program that the user chose or already has.
+# An Enterprise build needs a licence, so it is used only if it was chosen.
 adopt() {
 	local name=$1 minimum=$2 chosen=${3:-} found
 	if [ -n "$chosen" ] && ! at_least "$chosen" "$minimum"; then
 		echo "install-tools: $chosen is not $name $minimum or later" >&2
 		exit 1
 	fi
-	for found in "$chosen" "$bin/$name" "$name"; do
-		found=$(command -v "$found") || continue
+	while IFS= read -r found; do
 		at_least "$found" "$minimum" || continue
+		if [ -z "$chosen" ] && is_enterprise "$found"; then
+			echo "install-tools: not using $found, because it is an Enterprise build and needs a licence" >&2
+			continue
+		fi
 		[ "$found" -ef "$bin/$name" ] || ln -sf "$(realpath "$found")" "$bin/$name"
 		return 0
-	done
+	done < <(type -ap "$chosen" "$bin/$name" "$name")
 	return 1
 }
 
@@ -40,22 +46,23 @@ from_conda_forge() {
 		ln -sf "$tools/$name/bin/$name" "$bin/$name"
 }
 
-# Debian 11 has the only packaged Consul with the jwt auth method.
-consul_from_debian() (
+# from_debian NAME PACKAGE RELEASE: takes one program out of a package, without installing that.
+from_debian() (
+	name=$1 package=$2 release=$3
 	keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 	have apt-get && [ -f "$keyring" ] || exit 1
 	# shellcheck disable=SC2016 # apt expands $(REPO_URI)
 	mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 -E '/debian/?$') || exit 1
-	echo "Installing Consul from Debian 11" >&2
+	echo "Installing $name from Debian $release" >&2
 	scratch=$(mktemp -d)
 	trap 'rm -rf "$scratch"' EXIT
 	cd "$scratch" && mkdir -p parts lists/partial cache || exit 1
-	echo "deb [signed-by=$keyring] $mirror bullseye main" >sources.list
+	echo "deb [signed-by=$keyring] $mirror $release main" >sources.list
 	apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)"
 		-o "Dir::Etc::SourceList=$scratch/sources.list" -o "Dir::Etc::SourceParts=$scratch/parts"
 		-o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache")
-	"${apt[@]}" update && "${apt[@]}" download consul && dpkg-deb -x consul_*.deb unpacked &&
-		rm -f "$bin/consul" && install unpacked/usr/bin/consul "$bin/consul"
+	"${apt[@]}" update && "${apt[@]}" download "$package" && dpkg-deb -x "$package"_*.deb unpacked &&
+		rm -f "$bin/$name" && install "unpacked/usr/bin/$name" "$bin/$name"
 )
 
 # HashiCorp's signed releases. CI does not cover this route.
@@ -71,18 +78,23 @@ development_tool() {
 }
 
 give_up() {
-	echo "install-tools: cannot install $1: put it on PATH, or install micromamba" >&2
+	echo "install-tools: cannot install $1: put it on PATH${2:+, or install $2}" >&2
 	exit 1
 }
 
 for name in "$@"; do
 	case $name in
-	consul) adopt consul 1.8.0 "${CONSUL_BIN:-}" || consul_from_debian || from_hashicorp consul 1.22.0 ;;
+	# Debian 11 has the only packaged Consul with the jwt auth method.
+	consul) adopt consul 1.8.0 "${CONSUL_BIN:-}" || from_debian consul consul bullseye || from_hashicorp consul 1.22.0 ;;
 	nomad) adopt nomad 1.7.7 "${NOMAD_BIN:-}" || from_conda_forge nomad nomad=1.11.3 || from_hashicorp nomad 1.11.3 ;;
 	apidiff) [ -x "$bin/apidiff" ] || GOBIN=$bin go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960c75c82f ;;
 	golangci-lint) development_tool "$name" golangci-lint=2.12 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2 ;;
 	goreleaser) development_tool "$name" goreleaser=2.11 github.com/goreleaser/goreleaser/v2@v2.11.2 ;;
-	tofu) adopt tofu 1.6.0 || from_conda_forge tofu opentofu || give_up tofu ;;
+	go-licenses) development_tool "$name" go-licenses=2 github.com/google/go-licenses/v2@v2.0.1 ;;
+	# conda-forge's prometheus package has no promtool.
+	promtool) [ -x "$bin/promtool" ] || have promtool || from_debian promtool prometheus bookworm || give_up promtool ;;
+	rpm) [ -x "$bin/rpm" ] || have rpm || from_conda_forge rpm rpm-tools || give_up rpm micromamba ;;
+	tofu) adopt tofu 1.6.0 || from_conda_forge tofu opentofu || give_up tofu micromamba ;;
 	*)
 		echo "install-tools: unknown program $name" >&2
 		exit 2

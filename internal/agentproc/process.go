@@ -8,6 +8,8 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -121,13 +123,17 @@ func freePorts(n int) ([]int, error) {
 }
 
 // Environ returns this process's environment without the variables that would
-// point an agent at somebody's real cluster.
+// point an agent at somebody's real cluster. An Enterprise licence stays, since
+// such an agent does not start without it.
 func Environ() []string {
-	env := []string{"CHECKPOINT_DISABLE=1"}
-	for _, entry := range os.Environ() {
-		if !strings.HasPrefix(entry, "CONSUL_") && !strings.HasPrefix(entry, "NOMAD_") && !strings.HasPrefix(entry, "VAULT_") {
-			env = append(env, entry)
-		}
-	}
-	return env
+	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		return clusterVariable.MatchString(entry) && !licenceVariable.MatchString(entry)
+	})
+	// These two keep a throwaway agent from calling HashiCorp.
+	return append(env, "CHECKPOINT_DISABLE=1", "OPTOUT_LICENSE_REPORTING=true")
 }
+
+var (
+	clusterVariable = regexp.MustCompile(`^(CONSUL|NOMAD|VAULT)_`)
+	licenceVariable = regexp.MustCompile(`^(CONSUL|NOMAD)_LICENSE(_PATH)?=`)
+)

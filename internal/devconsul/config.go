@@ -117,7 +117,7 @@ func (a *Agent) writeConfig() error {
 // AtLeast reports whether the agent's version is the given one, such as "1.15", or later.
 func (a *Agent) AtLeast(version string) bool { return semver.Compare(a.Version, "v"+version) >= 0 }
 
-var versionLine = regexp.MustCompile(`Consul (v\d+\.\d+\.\d+)`)
+var versionLine = regexp.MustCompile(`Consul (v\d+\.\d+\.\d+)(\S*\+ent)?`)
 
 func versionOf(ctx context.Context, program string) (string, error) {
 	cmd := exec.CommandContext(ctx, program, "version")
@@ -133,6 +133,12 @@ func versionOf(ctx context.Context, program string) (string, error) {
 	version := string(match[1])
 	if semver.Compare(version, "v1.8.0") < 0 {
 		return "", fmt.Errorf("%s is Consul %s, which has no jwt auth method; 1.8 or later is needed", program, version)
+	}
+	// Before 1.10, Consul Enterprise starts without a licence.
+	needsLicence := len(match[2]) > 0 && semver.Compare(version, "v1.10.0") >= 0
+	if needsLicence && os.Getenv("CONSUL_LICENSE") == "" && os.Getenv("CONSUL_LICENSE_PATH") == "" {
+		return "", fmt.Errorf("%s is Consul Enterprise, which does not start without a licence; "+
+			"set CONSUL_BIN to a Community Edition consul, or set CONSUL_LICENSE_PATH", program)
 	}
 	return version, nil
 }
