@@ -13,7 +13,8 @@ demo: tools build
 
 # The tests mostly wait for real servers, so more run at once than there are cores.
 test: tools build
-	@scripts/install-tools.sh tofu
+	@scripts/install-tools.sh tofu promtool
+	cd examples/prometheus && promtool check rules alerts.yml && promtool test rules alerts_test.yml
 	go test -race -parallel 6 -timeout 20m ./...
 	scripts/smoke-examples.sh bin/consulhook
 
@@ -41,12 +42,15 @@ api-check:
 	scripts/check-api.sh
 
 # Only tracked files are shipped: trying an example can leave secrets beside it.
-dist: export VERSION ?= $(shell git describe --tags --always --dirty)
+dist: export VERSION ?= $(shell scripts/version.sh)
+dist: export MAINTAINER ?= consulhook
 dist:
-	@scripts/install-tools.sh goreleaser
+	@echo "$$VERSION" | grep -qE '^v?[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?$$' || { echo "VERSION must be such as v1.2.3, since packages are sorted by it" >&2; exit 2; }
+	@scripts/install-tools.sh goreleaser go-licenses
 	rm -rf .tools/manual
-	git ls-files -z README.md docs examples | git checkout-index -z --stdin --prefix=.tools/manual/
+	umask 022 && git ls-files -z README.md docs examples | git checkout-index -z --stdin --prefix=.tools/manual/
 	.tools/bin/goreleaser release --snapshot --clean --timeout 1h
 
 install-check: tools dist
+	@scripts/install-tools.sh rpm
 	scripts/check-install.sh

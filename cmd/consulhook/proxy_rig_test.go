@@ -89,9 +89,15 @@ func (r *proxyRig) restartNomad(t testing.TB, change func(*testutil.NomadOptions
 // startProxy starts the proxy, at the address that it had before. It kills one that still runs.
 func (r *proxyRig) startProxy(t testing.TB, more ...string) {
 	t.Helper()
-	r.killProxy()
 	args := []string{"proxy", "--listen", cmp.Or(r.address, "127.0.0.1:0"), "--metrics-addr", "127.0.0.1:0"}
-	p := startCommand(r.owner, r.env, exec.Command(cmp.Or(r.program, "consulhook"), slices.Concat(args, r.args, more)...))
+	r.startProxyCommand(t, exec.Command(cmp.Or(r.program, "consulhook"), slices.Concat(args, r.args, more)...))
+}
+
+// startProxyCommand is startProxy for a whole command line, which must serve metrics.
+func (r *proxyRig) startProxyCommand(t testing.TB, cmd *exec.Cmd) {
+	t.Helper()
+	r.killProxy()
+	p := startCommand(r.owner, r.env, cmd)
 	r.owner.Cleanup(func() {
 		log := p.output()
 		must.StrNotContains(r.owner, log, "DATA RACE")
