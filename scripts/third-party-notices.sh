@@ -31,10 +31,13 @@ mkdir -p "$(dirname "$file")"
 	echo
 	go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}}@{{.Version}}{{end}}{{end}}' ./cmd/consulhook | LC_ALL=C sort -u
 	section "Go's standard library: LICENSE" "$GOROOT/LICENSE"
-	# For some licences, go-licenses saves the source too.
+	packages=$(go list -deps -f '{{.ImportPath}}/' ./cmd/consulhook)
+	# For some licences, go-licenses saves the module's whole source, with the licences of parts that are not linked.
 	cd "$scratch/saved"
 	find . -type f ! -name '*.go' | grep -iE '/((un)?licen[cs]e|copying|notice)[^/]*$' | LC_ALL=C sort | while IFS= read -r notice; do
 		notice=${notice#./}
-		section "${notice%/*}: ${notice##*/}" "$notice"
+		if [[ $packages == *$'\n'"${notice%/*}/"* ]]; then
+			section "${notice%/*}: ${notice##*/}" "$notice"
+		fi
 	done
 } >"$file"
