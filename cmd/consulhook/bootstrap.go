@@ -27,7 +27,7 @@ func newBootstrapCommand() *cobra.Command {
 	var f bootstrapFlags
 	cmd := &cobra.Command{
 		Use:   "bootstrap --secret-file FILE --out-dir DIR [--jwks-url URL | --copy-keys]",
-		Short: "Bootstrap Consul's ACLs and set up workload identity, repeatably",
+		Short: "Bootstrap Consul's ACLs and set up workload identity",
 		Long: `Bootstrap Consul's ACLs, keep the management secret in a file, and write the
 tokens and the settings that Nomad needs to start. Once Nomad runs, add
 --jwks-url or --copy-keys to set up the auth method, its binding rules and a role
@@ -54,7 +54,7 @@ uses the token in --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.
 	flags.StringVar(&f.OutDir, "out-dir", "", "write the token files and Nomad's settings in this `folder` (required, except with --only)")
 	flags.StringSliceVar(&f.Agents, "agent", nil, "make a token for the Consul agent with this `node` name (repeatable, or with commas)")
 	flags.StringSliceVar(&f.Only, "only", nil, "set up only this `part`, and make no token: auth-methods, keys or reap-policy (repeatable, or with commas)")
-	flags.StringSliceVar(&f.Rotate, "rotate", nil, "make a new `token` and keep the old one valid: management, nomad-client, nomad-server or agent-NODE (repeatable)")
+	flags.StringSliceVar(&f.Rotate, "rotate", nil, "replace this `token`, and keep the old one valid until --retire: management, nomad-client, nomad-server or agent-NODE (repeatable)")
 	flags.StringSliceVar(&f.Retire, "retire", nil, "delete the old `token` that --rotate has replaced (repeatable)")
 	flags.StringVar(&f.ProxyListen, "proxy-listen", "", "write proxy.env, and send Nomad's clients through a proxy at this `host:port`")
 	flags.StringVar(&f.ProxyCertFile, "proxy-tls-cert", "", "the `file` on each node with the certificate that the proxy serves (default: CONSUL_CLIENT_CERT)")
@@ -163,7 +163,7 @@ or it cannot remove instances from the catalog.
 
 const bootstrapProxyStep = `
 Before a Nomad client loads nomad-client.hcl, copy proxy.env to /etc/consulhook/
-on its node and start the proxy. Any TLS files that they name must be there too.
+on its node and start the proxy. Any TLS files that these two name must be there too.
 `
 
 const bootstrapNextSteps = `

@@ -37,7 +37,7 @@ Given job files, also say what each login would get from the cluster's binding
 rules, and whether that allows what the templates read. Given --alloc, --job or
 --all, compare running allocations with their tokens and services in Consul.
 
-It only reads, logs nobody in, and works on stock Nomad. Run it with the
+It only reads, never logs in, and works with unmodified Nomad. Run it with the
 environment of the program that fails. It exits 1 if any finding is an error.
 
 ` + jobsHelp,
@@ -50,16 +50,16 @@ environment of the program that fails. It exits 1 if any finding is an error.
 	}
 	f.addTo(cmd, f.run)
 	flags := cmd.Flags()
-	flags.StringVar(&f.Live.Alloc, "alloc", "", "compare the allocation with this `ID` with Consul; the start of the ID will do")
+	flags.StringVar(&f.Live.Alloc, "alloc", "", "compare the allocation with this `ID` with Consul; a prefix of the ID is enough")
 	flags.StringVar(&f.Live.Job, "job", "", "compare the allocations of the job with this `ID` with Consul")
 	flags.BoolVar(&f.Live.All, "all", false, "compare all allocations of the region with Consul")
-	flags.StringSliceVar(&f.uses, "for", nil, "check that the tokens will do for this `use`: nomad-client or reaper (repeatable)")
+	flags.StringSliceVar(&f.uses, "for", nil, "check that the tokens have the permissions for this `use`: nomad-client or reaper (repeatable)")
 	flags.StringVar(&f.authMethod, "auth-method", "", "the auth `method` for services and tasks, as given to bootstrap (default: the Nomad agent's, else nomad-workloads)")
-	flags.StringVar(&f.ServiceAuthMethod, "service-auth-method", "", "the auth `method` for services, if it is another")
-	flags.StringVar(&f.TaskAuthMethod, "task-auth-method", "", "the auth `method` for tasks, if it is another")
+	flags.StringVar(&f.ServiceAuthMethod, "service-auth-method", "", "the auth `method` for services, if it differs from --auth-method")
+	flags.StringVar(&f.TaskAuthMethod, "task-auth-method", "", "the auth `method` for tasks, if it differs from --auth-method")
 	flags.StringVar(&f.ConsulLookupFile, "consul-lookup-token-file", "", "use the acl:read token in this `file` only to see if an unknown Consul token is an accessor ID")
 	flags.StringVar(&f.NomadLookupFile, "nomad-lookup-token-file", "", "use the management token in this `file` only to see if an unknown Nomad token is an accessor ID")
-	flags.DurationVar(&f.Timeout, "timeout", doctor.DefaultTimeout, "end within this `duration`, whatever hangs; if it is not given, each job file gets that long, and allocations get "+liveLimit.String())
+	flags.DurationVar(&f.Timeout, "timeout", doctor.DefaultTimeout, "stop after this `duration`, even if a server hangs; without this flag, each job file gets the default, and a check of allocations gets "+liveLimit.String())
 	_ = cmd.RegisterFlagCompletionFunc("for", cobra.FixedCompletions([]string{string(doctor.UseNomadClient), string(doctor.UseReaper)}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
 }

@@ -53,7 +53,7 @@ func TestExecRotation(t *testing.T) {
 			task.deleteToken(t, old.token)
 			execAwait(t, func() bool { return strings.Count(run.stdout.String(), "start|") == 2 })
 			execAwait(t, func() bool { return !execAlive(old.pid) })
-			must.StrContains(t, run.stderr.String(), "outlasted SIGTERM")
+			must.StrContains(t, run.stderr.String(), "did not exit after SIGTERM")
 			run.tellToExit(t, 0)
 			run.mustEnd(t, 0)
 		},

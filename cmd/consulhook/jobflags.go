@@ -29,7 +29,7 @@ type jobFlags struct {
 }
 
 const jobsHelp = `JOBS is one or more files or folders, or "-" for standard input. A folder is
-searched for job files. A file that fails does not keep the others from being checked.`
+searched for job files. If one file fails, the others are still checked.`
 
 // addTo also makes run the command's action.
 func (f *jobFlags) addTo(cmd *cobra.Command, run func(*cobra.Command, []string) error) {

@@ -30,7 +30,7 @@ func newRootCommand() *cobra.Command {
 		Use:   "consulhook",
 		Short: "Consul ACL tokens for Nomad workloads, from login to logout",
 		Long: `consulhook gives every Nomad workload the Consul token for the name it really
-registers, and sees that no token or service instance outlives its allocation.
+registers, and ensures that no token or service instance outlives its allocation.
 
 It reads the standard CONSUL_* and NOMAD_* variables. Results go to stdout and
 logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usage.`,
@@ -43,7 +43,7 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
 	// Until this flag exists, cobra takes the word after --help for its value.
 	root.InitDefaultHelpFlag()
 	root.SetHelpCommand(newHelpCommand())
-	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "least `level` to log: trace, debug, info, warn, error or off")
+	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "the lowest `level` to log: trace, debug, info, warn, error or off")
 	root.AddCommand(
 		newBootstrapCommand(),
 		newDoctorCommand(),

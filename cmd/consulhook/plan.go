@@ -25,13 +25,13 @@ func newPlanCommand() *cobra.Command {
 	var flags planFlags
 	cmd := &cobra.Command{
 		Use:   "plan (JOBS | --alloc-file FILE --node-file FILE)",
-		Short: "Show the Consul logins that a job or an allocation wants",
-		Long: `Show the Consul logins that the hook would make, with each service's name as
+		Short: "Show the Consul logins that a job or an allocation needs",
+		Long: `Show the Consul logins that consulhook would make, with each service's name as
 Nomad will register it. No server is needed; an HCL job needs the nomad program.
 
 Some values are known only once a job is placed on a node. For a job file, plan
-makes up samples of them, and warns of each name that depends on one. It also
-warns of a task whose templates read Consul though it has no Consul identity.
+uses sample values instead, and warns about each name that depends on one. It
+also warns about a task that has no Consul identity but whose templates read Consul.
 
 ` + jobsHelp,
 		Example: `  consulhook plan examples/mesh.nomad.hcl -var stage=prod

@@ -21,10 +21,11 @@ func newProxyCommand() *cobra.Command {
 	var f proxyFlags
 	cmd := &cobra.Command{
 		Use:   "proxy --listen HOST:PORT --nomad-data-dir DIR --state-dir DIR",
-		Short: "Look after the Consul tokens of a stock Nomad client",
-		Long: `Stand between a Nomad client and its Consul agent. Retry Nomad's logins, replace
-tokens that expire or are deleted, register each service with its own token, and
-remove an allocation's services and tokens when it ends. All else passes unchanged.
+		Short: "Manage the Consul tokens of an unmodified Nomad client",
+		Long: `Run a proxy between a Nomad client and its Consul agent. It retries Nomad's
+logins, replaces tokens that expire or are deleted, registers each service with
+its own token, and removes an allocation's services and tokens when it ends. It
+forwards every other request unchanged.
 
 Run it on each client node, and put these lines in Nomad's consul block:
 
@@ -32,8 +33,8 @@ Run it on each client node, and put these lines in Nomad's consul block:
   timeout = "2m"
 
 The CONSUL_* variables name the real Consul agent and hold the token from Nomad's
-consul block. The NOMAD_* variables name the local Nomad agent. It needs no Nomad
-token. On SIGTERM it finishes the requests under way, and keeps the tokens.`,
+consul block. The NOMAD_* variables name the local Nomad agent. The proxy needs no
+Nomad token. On SIGTERM it finishes the requests under way, and keeps the tokens.`,
 		Example: `  consulhook proxy --listen 127.0.0.1:8510 --nomad-data-dir /opt/nomad/data \
       --state-dir /var/lib/consulhook --metrics-addr 127.0.0.1:9465`,
 		Args: cobra.NoArgs,
@@ -41,7 +42,7 @@ token. On SIGTERM it finishes the requests under way, and keeps the tokens.`,
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.Listen, "listen", "", "the `host:port` that Nomad's consul block points at (required)")
-	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, which holds the tokens across restarts (required)")
+	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, the file that holds the tokens across restarts (required)")
 	flags.DurationVar(&f.Budget, "retry-for", consultoken.DefaultBudget, "how long to retry a login; Nomad's consul timeout must be longer")
 	flags.StringVar(&f.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
 	flags.StringVar(&f.TLS.Cert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")

@@ -41,10 +41,10 @@ func newReapCommand() *cobra.Command {
 		Use:   "reap",
 		Short: "Remove the tokens and service instances of dead allocations",
 		Long: `Find the Consul tokens and service instances that dead allocations left behind,
-and say of each why it goes or stays. Nothing is removed without --apply.
+and explain why each one is removed or kept. Nothing is removed without --apply.
 
-reap first proves that the Nomad at NOMAD_ADDR uses this Consul. It then looks
-at both twice, --grace apart, and removes only what was dead both times. A
+reap first proves that the Nomad at NOMAD_ADDR uses this Consul. It then scans
+both twice, --grace apart, and removes only what was dead both times. A
 purged job's allocations vanish from Nomad while their tasks still run, so
 --grace must be longer than your longest shutdown.
 
@@ -59,13 +59,13 @@ read on nodes, in every region.`,
 	}
 	set := cmd.Flags()
 	set.BoolVar(&flags.Apply, "apply", false, "remove what is dead, instead of only reporting it")
-	set.DurationVar(&flags.Grace, "grace", 2*time.Minute, "time between the two looks; must be longer than the longest shutdown")
-	set.DurationVar(&flags.ClockMargin, "clock-margin", 10*time.Minute, "a token of stock Nomad that is this much older than an allocation cannot be that allocation's")
-	set.BoolVar(&flags.SoleCluster, "sole-cluster", false, "assert that no other Nomad cluster uses this Consul; needed for stock Nomad's tokens before 2.0.5")
-	set.StringSliceVar(&flags.AuthMethods, "auth-method", consul.DefaultAuthMethods(), "look at the tokens of this auth `method`; repeatable")
-	set.IntVar(&flags.MaxDeletes, "max-deletes", 1000, "most removals in one pass; 0 for no limit")
-	set.Float64Var(&flags.Rate, "rate", 100, "most removals in a second; 0 for no limit")
-	set.DurationVar(&flags.watch, "watch", 0, "repeat, with this pause between passes")
+	set.DurationVar(&flags.Grace, "grace", 2*time.Minute, "time between the two scans; must be longer than the longest shutdown of any job")
+	set.DurationVar(&flags.ClockMargin, "clock-margin", 10*time.Minute, "allowance for clock differences: a token from unmodified Nomad that is older than an allocation by more than this cannot belong to it")
+	set.BoolVar(&flags.SoleCluster, "sole-cluster", false, "state that no other Nomad cluster uses this Consul; needed to remove the tokens of unmodified Nomad before 2.0.5")
+	set.StringSliceVar(&flags.AuthMethods, "auth-method", consul.DefaultAuthMethods(), "examine the tokens of this auth `method` (repeatable)")
+	set.IntVar(&flags.MaxDeletes, "max-deletes", 1000, "the most removals in one pass; 0 for no limit")
+	set.Float64Var(&flags.Rate, "rate", 100, "the most removals in one second; 0 for no limit")
+	set.DurationVar(&flags.watch, "watch", 0, "keep running, with this pause between passes")
 	set.DurationVar(&flags.wait, "wait", 30*time.Second, "how long to repeat a request that fails for a temporary reason")
 	set.StringVar(&flags.metricsAddr, "metrics-addr", "", "serve /metrics, /health and /ready on this `host:port`")
 	set.BoolVar(&flags.asJSON, "json", false, "print one JSON document; with --watch, one line for each pass")
@@ -81,9 +81,9 @@ func (f *reapFlags) validate(cmd *cobra.Command) error {
 	case f.wait < 0:
 		return usageError("--wait cannot be negative")
 	case f.MaxDeletes < 0:
-		return usageError("--max-deletes cannot be negative; 0 lifts it")
+		return usageError("--max-deletes cannot be negative; 0 means no limit")
 	case f.Rate < 0 || math.IsNaN(f.Rate) || math.IsInf(f.Rate, 0):
-		return usageError("--rate must be a positive number; 0 lifts it")
+		return usageError("--rate must be a positive number, or 0 for no limit")
 	case f.watch <= 0 && cmd.Flags().Changed("watch"):
 		return usageError("--watch must be a positive duration, such as 5m")
 	case len(f.AuthMethods) == 0 || slices.Contains(f.AuthMethods, ""):

@@ -47,7 +47,7 @@ func printReapTable(w io.Writer, rows [][]string) error {
 func shortened(name string) string { return fmt.Sprintf("%.100s", name) }
 
 func reapCountRows(counts []reap.NameCount, surplusOnly bool) [][]string {
-	rows := [][]string{{"STOCK NOMAD'S NAME", "SUSPECTED", "SURPLUS"}}
+	rows := [][]string{{"TOKEN NAME", "SUSPECTED", "SURPLUS"}}
 	for _, count := range counts {
 		if count.Surplus > 0 || !surplusOnly {
 			rows = append(rows, []string{shortened(count.Name), reapAmount(count.Tokens, "token") + ", " + reapAmount(count.LiveAllocations, "live allocation"), fmt.Sprint(count.Surplus)})
@@ -116,6 +116,6 @@ func printReapSummary(w io.Writer, report reap.Report) {
 		fmt.Fprintf(w, "--max-deletes leaves %d for a later pass.\n", deferred)
 	}
 	if report.Surplus > 0 {
-		fmt.Fprintf(w, "Stock Nomad has at least %s more than its live allocations use.\n", reapAmount(report.Surplus, "token"))
+		fmt.Fprintf(w, "Nomad has at least %s more than its live allocations use.\n", reapAmount(report.Surplus, "token"))
 	}
 }

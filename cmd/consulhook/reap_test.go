@@ -107,7 +107,7 @@ func TestReap(t *testing.T) {
 		must.RegexMatch(t, regexp.MustCompile(`(?m)^kept +token +`+live.AccessorID+` .*is running$`), p.stdout.String())
 		must.RegexMatch(t, regexp.MustCompile(`(?m)^dead +token +`+first.AccessorID+` .*does not know`), p.stdout.String())
 		must.StrContains(t, p.stdout.String(), "1 kept, 2 dead.\nNothing was removed. Add --apply")
-		must.StrContains(t, p.stderr.String(), "waiting for the second look")
+		must.StrContains(t, p.stderr.String(), "waiting for the second scan")
 		for _, hidden := range []string{"\x1b", c.consulToken, c.nomadToken, first.SecretID} {
 			must.StrNotContains(t, p.output(), hidden)
 		}
@@ -164,7 +164,7 @@ func TestReap(t *testing.T) {
 		p := finish(t, 0, c.env(), "reap")
 		must.RegexMatch(t, regexp.MustCompile(`(?m)^nomad_task_app +3 tokens, 1 live allocation +2$`), p.stdout.String())
 		must.RegexMatch(t, regexp.MustCompile(`(?m)^kept +token +\S+ +nomad_service_web +- +\d+[sm] +default +live +its`), p.stdout.String())
-		must.StrContains(t, p.stdout.String(), "1 kept, 3 suspected.\nStock Nomad has at least 2 tokens more than")
+		must.StrContains(t, p.stdout.String(), "1 kept, 3 suspected.\nNomad has at least 2 tokens more than")
 
 		began := time.Now().Truncate(time.Second)
 		p = start(t, c.env(), "reap", "--watch", "1h", "--json", "--metrics-addr", "127.0.0.1:0")

@@ -19,13 +19,13 @@ func newRunCommand() *cobra.Command {
 	var f runFlags
 	cmd := &cobra.Command{
 		Use:   "run --alloc ID --nomad-data-dir DIR",
-		Short: "Drive the hook for a real allocation on this node",
+		Short: "Get and keep the Consul tokens of one allocation on this node",
 		Long: `Get the Consul tokens of an allocation on this node, with identities that Nomad's
 servers sign, and keep them until the allocation ends. Then remove its services
-and revoke them.
+and revoke the tokens.
 
-On SIGTERM the tokens are revoked, or with --state-dir kept for the next start.
-The services of an allocation that still runs are never touched.`,
+On SIGTERM it revokes the tokens. With --state-dir, it keeps them for the next
+start instead. The services of a running allocation are never touched.`,
 		Example: `  consulhook run --alloc 5a8530db --nomad-data-dir /var/lib/nomad --once
   consulhook run --alloc 5a8530db --nomad-data-dir /var/lib/nomad \
       --state-dir /var/lib/consulhook --token-dir /run/consulhook`,
@@ -35,8 +35,8 @@ The services of an allocation that still runs are never touched.`,
 	flags := cmd.Flags()
 	flags.StringVar(&f.AllocID, "alloc", "", "the allocation's `ID`, or a prefix of it (required)")
 	f.node.register(flags)
-	flags.BoolVar(&f.Once, "once", false, "log in, report and revoke")
-	flags.StringVar(&f.StateDir, "state-dir", "", "keep the ledger in this `folder`, so that tokens and owed logouts survive a restart")
+	flags.BoolVar(&f.Once, "once", false, "log in, print the result, revoke the tokens and exit")
+	flags.StringVar(&f.StateDir, "state-dir", "", "record the tokens and unfinished logouts in this `folder`, so that they survive a restart")
 	flags.StringVar(&f.TokenDir, "token-dir", "", "write each token to a file in this `folder`")
 	flags.BoolVar(&f.asJSON, "json", false, "print one JSON document")
 	return cmd

@@ -16,10 +16,11 @@ func newSmokeCommand() *cobra.Command {
 	var flags jobFlags
 	cmd := &cobra.Command{
 		Use:   "smoke JOBS",
-		Short: "Prove a job's Consul tokens on a throwaway Consul",
-		Long: `Start a throwaway Consul whose ACLs deny by default, and drive the real hook for
-each group of the job. Each service is registered with its own token, which must
-not be able to register another name. After teardown, nothing may be left.
+		Short: "Test a job's Consul tokens on a throwaway Consul",
+		Long: `Start a throwaway Consul whose ACLs deny by default, and get the tokens for each
+group of the job, as consulhook does in production. Each service is registered
+with its own token, which must not be able to register another name. After
+teardown, no token or service instance may be left.
 
 No task is run and no cluster is touched. It needs the consul program, and the
 nomad program for an HCL job.

@@ -88,7 +88,7 @@ func TestSecretsThatDoNotOpen(t *testing.T) {
 	must.NoError(t, err)
 	sealed := content(t, "testdata/secret.age")
 	for want, files := range map[string][2]string{
-		"none of its recipients": {"testdata/secret.age", tempFile(t, other.String())},
+		"does not match any of its recipients": {"testdata/secret.age", tempFile(t, other.String())},
 		"damaged":                {tempFile(t, sealed[:len(sealed)/2]), "testdata/age.key"},
 		"on one line":            {tempFile(t, "AccessorID: x\nSecretID: "+fixtureSecret), ""},
 	} {

@@ -49,7 +49,7 @@ func newKeyring(publicKeys []string, identityFile string) (k keyring, err error)
 		return k, err
 	}
 	if _, _, err := k.open(sealed); err != nil {
-		return k, fmt.Errorf("%s is the key of no --recipient, so later runs could not open the secret; add its public key as one", identityFile)
+		return k, fmt.Errorf("%s does not match any --recipient, so later runs could not open the secret; add its public key with --recipient", identityFile)
 	}
 	return k, nil
 }
@@ -129,7 +129,7 @@ func (k keyring) seal(plain string) (string, error) {
 
 func (k keyring) open(sealed string) (plain, audience string, err error) {
 	if len(k.identities) == 0 {
-		return "", "", errors.New("it takes --identity, the file with a recipient's private key, to open it")
+		return "", "", errors.New("opening it needs --identity, the file with a recipient's private key")
 	}
 	var source io.Reader = strings.NewReader(sealed)
 	if !strings.HasPrefix(sealed, binaryAgeHeader) {
@@ -142,7 +142,7 @@ func (k keyring) open(sealed string) (plain, audience string, err error) {
 		content, err = io.ReadAll(opened)
 	}
 	if _, wrongKey := errors.AsType[*age.NoIdentityMatchError](err); wrongKey {
-		return "", "", errors.New("--identity is the key of none of its recipients")
+		return "", "", errors.New("--identity does not match any of its recipients")
 	} else if err != nil {
 		return "", "", errors.New("it is damaged; restore it from a copy")
 	}

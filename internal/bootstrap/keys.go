@@ -67,7 +67,7 @@ func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
 			copies = append(copies, fmt.Sprintf(keyLabel, region, key.KeyID)+encoded[0])
 		}
 		if len(copies) == before {
-			return nil, fmt.Errorf("Nomad's region %q shows no RSA key; if it has just started, try again, and else run `nomad operator root keyring rotate -now` there", region)
+			return nil, fmt.Errorf("Nomad's region %q shows no RSA key; if it has just started, try again; otherwise run `nomad operator root keyring rotate -now` there", region)
 		}
 	}
 	return distinct(copies), nil

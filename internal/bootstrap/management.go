@@ -176,7 +176,7 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 	}
 	bootstrapped := Change{Action: Create, Kind: kindToken, Name: managementToken, Detail: "bootstraps Consul's ACLs"}
 	if r.DryRun {
-		r.warn("with no token, a dry run cannot see into Consul: this is the plan for a cluster that was never bootstrapped")
+		r.warn("with no token, a dry run cannot read Consul's ACLs: this is the plan for a cluster that was never bootstrapped")
 		r.Changes = append(r.Changes, bootstrapped)
 		return r.keep("", nil)
 	}
@@ -188,7 +188,7 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 	if index := resetIndex(err); index != "" {
 		_ = os.Remove(offerFile)
 		if unanswered {
-			doubts = append(doubts, errors.New("A request of this run may have taken effect unanswered: Consul before 1.15 chooses the secret, and tells it only once"))
+			doubts = append(doubts, errors.New("A request of this run may have bootstrapped Consul even though its reply was lost. Consul before 1.15 chooses the secret, and returns it only once"))
 		}
 		if err := r.useWinner(ctx); err != nil || r.admin != nil {
 			return err

@@ -294,7 +294,7 @@ func TestEncryptedSecretIsNeverInTheClear(t *testing.T) {
 	s.proxy.Heal()
 
 	_, err = Run(t.Context(), s.Options)
-	must.ErrorContains(t, err, "takes --identity")
+	must.ErrorContains(t, err, "needs --identity")
 	must.Eq(t, offered, s.files(t))
 
 	s.IdentityFile = "testdata/ssh.key"
@@ -304,7 +304,7 @@ func TestEncryptedSecretIsNeverInTheClear(t *testing.T) {
 		must.StrNotContains(t, file, s.secret(t))
 	}
 	s.IdentityFile = ""
-	s.mustFail(t, "takes --identity")
+	s.mustFail(t, "needs --identity")
 }
 
 func TestFaultsAreFoundBeforeBootstrapping(t *testing.T) {
@@ -320,11 +320,11 @@ func TestFaultsAreFoundBeforeBootstrapping(t *testing.T) {
 		"on one line":                func(s *site) { s.SecretFile = tempFile(t, "") },
 		"another cluster's":          func(s *site) { s.SecretFile = tempFile(t, uuid.NewString()) },
 		"is not one public key":      func(s *site) { s.Recipients = []string{"age1nonsense"} },
-		"is the key of no --recipient": func(s *site) {
+		"does not match any --recipient": func(s *site) {
 			s.Recipients, s.IdentityFile = []string{content(t, "testdata/ssh.pub")}, "testdata/age.key"
 		},
 		"holds no PEM certificate": func(s *site) { s.trust(t, "default"); s.JWKSCAFile = "testdata/ssh.key" },
-		"gave up after 100ms (--wait): Consul names no leader": func(s *site) {
+		"gave up after 100ms (--wait): Consul reports that it has no leader": func(s *site) {
 			s.Wait = 100 * time.Millisecond
 			s.proxy.Inject(noLeader, testutil.Answer(http.StatusOK, `""`))
 		},

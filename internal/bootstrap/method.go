@@ -48,7 +48,7 @@ func (r *run) readMethods(ctx context.Context) (methods []*method, err error) {
 			return nil, err
 		case !ours:
 			// Its rules are as much its owner's: one more would widen what it grants.
-			r.leaveAlone(kindMethod, name, fmt.Sprintf("so are its binding rules, and no option applies to it%s. To hand it over, put %q in its description",
+			r.leaveAlone(kindMethod, name, fmt.Sprintf("its binding rules are left alone too, and no option applies to it%s. To let bootstrap manage it, put %q in its description",
 				r.ifConfined(", not even --confine-services"), mark))
 		// An exec method that the run does not name is kept in step all the same.
 		// Left behind, it would be a way around new keys or a new confinement.
@@ -57,8 +57,8 @@ func (r *run) readMethods(ctx context.Context) (methods []*method, err error) {
 		}
 	}
 	if len(methods) == 0 && !r.setsUp(PartAuthMethods) {
-		return nil, fmt.Errorf("--only keys found no auth method %q that is bootstrap's. Check --auth-method, set the method up with --only auth-methods, "+
-			"or hand it over by putting %q in its description", r.cluster(), mark)
+		return nil, fmt.Errorf("--only keys found no auth method %q that bootstrap manages. Check --auth-method, set the method up with --only auth-methods, "+
+			"or let bootstrap manage it by putting %q in its description", r.cluster(), mark)
 	}
 	return methods, nil
 }

@@ -54,7 +54,7 @@ func (r *run) namespacesAtAddress(ctx context.Context) ([]string, error) {
 	}
 	// The list of regions only serves a warning, so an error in it stops nothing.
 	if regions, _ := r.nomad.Regions(ctx); len(regions) > 1 && !r.CopyKeys {
-		r.warn("Nomad has the regions %s, each with its own keys, and a JWKS URL of Nomad's serves those of one; use --copy-keys to trust them all", strings.Join(regions, ", "))
+		r.warn("Nomad has the regions %s, each with its own keys, and a JWKS URL serves the keys of only one region; use --copy-keys to trust them all", strings.Join(regions, ", "))
 	}
 	if !all {
 		r.warn("Nomad lists only the namespaces that NOMAD_TOKEN may use (%s); name any others with --nomad-namespace, or use a management token", strings.Join(names, ", "))

@@ -183,7 +183,7 @@ func checkAgents(nodes []string) error {
 		}
 	}
 	if a, b, found := differOnlyInCase(nodes); found {
-		return fmt.Errorf("--agent %q and %q are one node to Consul; give the spelling that `consul members` shows", a, b)
+		return fmt.Errorf("--agent %q and %q are the same node to Consul; give the spelling that `consul members` shows", a, b)
 	}
 	return nil
 }
@@ -226,7 +226,7 @@ func (o Options) checkAccess() error {
 		}
 	}
 	if o.ExecTokenTTL != 0 && o.ExecTokenTTL < time.Minute {
-		return fmt.Errorf("--exec-token-ttl %s is under Consul's least, 1m", o.ExecTokenTTL)
+		return fmt.Errorf("--exec-token-ttl %s is below Consul's minimum of 1m", o.ExecTokenTTL)
 	}
 	if o.LiftConfinement && o.ConfineServices {
 		return errors.New("--service-prefix confines service names, so it cannot go with --confine-services=false")

@@ -45,7 +45,7 @@ func (r *run) planTaskRole(ctx context.Context, namespace string) (taskRole, err
 	}
 	purpose := "tasks of Nomad namespace " + namespace + ofMethod(r.cluster())
 	if role != nil && role.Description != marked(purpose) && strings.EqualFold(role.Description, marked(purpose)) {
-		return plan, fmt.Errorf("role %q is that of a namespace whose name differs from %q only in case, and Consul ignores case in role names; rename one", plan.name, namespace)
+		return plan, fmt.Errorf("role %q belongs to a namespace whose name differs from %q only in case, and Consul ignores case in role names; rename one", plan.name, namespace)
 	}
 	prefixes := r.kvPrefixes(namespace, policy)
 	wantPolicy := newPolicy(taskPolicyName(r.cluster(), namespace), purpose+describeKVPrefixes(prefixes), r.cluster().TaskPolicyRules(namespace, prefixes...))
@@ -53,7 +53,7 @@ func (r *run) planTaskRole(ctx context.Context, namespace string) (taskRole, err
 	if role == nil || isOurs(role.Description) {
 		plan.steps = slices.Concat(r.planPolicy(policy, wantPolicy), r.planRole(role, plan.name, marked(purpose), wantPolicy.Name))
 	} else {
-		r.leaveAlone(kindRole, plan.name, fmt.Sprintf("tasks get what it grants, and not only the keys under %q or --kv-prefix. To hand it over, put %q in its description",
+		r.leaveAlone(kindRole, plan.name, fmt.Sprintf("tasks get what it grants, and not only the keys under %q or --kv-prefix. To let bootstrap manage it, put %q in its description",
 			r.cluster().KVPrefix(namespace), mark))
 		// A new policy would go unused, but the role's owner may have linked an existing one.
 		if roleAfter = role; policy != nil {

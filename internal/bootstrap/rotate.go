@@ -24,7 +24,7 @@ func (r *run) retireIfAsked(ctx context.Context, name, nameInConsul string, old 
 		return nil
 	}
 	r.warn("services that were registered with the old token %s must be registered again, or their health in the catalog stops changing; "+
-		"for one of Nomad's, run `consul services deregister -id ID` on its node, and Nomad registers it again", name)
+		"for a service that Nomad registered, run `consul services deregister -id ID` on its node, and Nomad registers it again", name)
 	var steps []step
 	for _, token := range old {
 		steps = append(steps, stepsFor(r.primary, kindToken, nameInConsul, tokenFields(token), nil, func(client *api.Client, options *api.WriteOptions) error {

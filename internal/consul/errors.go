@@ -14,8 +14,8 @@ import (
 
 // Errors for answers that Consul sends with status 200.
 var (
-	ErrFiltered = errors.New("Consul shows only a part")
-	ErrNoLeader = errors.New("Consul names no leader")
+	ErrFiltered = errors.New("Consul left out what the token may not read")
+	ErrNoLeader = errors.New("Consul reports that it has no leader")
 )
 
 var errAgentBehind = errors.New("the Consul agent does not yet know the token as its servers do")

@@ -132,7 +132,7 @@ func decode[T jobDocument | api.Allocation | api.Node](text, what string) (*T, e
 	}
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		if mismatch.Field == "" {
-			return nil, fmt.Errorf("this JSON is not %s: it is no object", what)
+			return nil, fmt.Errorf("this JSON is not %s: it is not an object", what)
 		}
 		return nil, fmt.Errorf("this JSON is not %s: line %d gives %s a value of type %s", what, line(mismatch.Offset), mismatch.Field, mismatch.Value)
 	}

@@ -174,7 +174,7 @@ func (s sampler) warnings(shown, other []hooks.Login) (warnings []string) {
 		}
 		warning := fmt.Sprintf("%s is a sample: its name %q depends on a value that only placement or dispatch gives", login.Key(), login.Workload)
 		if s.node == nil && slices.ContainsFunc(login.Variables, isNodeVariable) {
-			warning += "; --node-file supplies a node's"
+			warning += "; use --node-file to supply a real node's values"
 		}
 		warnings = append(warnings, warning)
 	}

@@ -147,7 +147,7 @@ func EffectOfDenying(reads []jobtemplate.Read) string {
 	case slices.ContainsFunc(reads, func(r jobtemplate.Read) bool { return r.Blocks && !r.Conditional }):
 		return "the task waits for its template and does not start"
 	case slices.ContainsFunc(reads, func(r jobtemplate.Read) bool { return r.Blocks }):
-		return "the task waits for its template if that reaches such a call"
+		return "the task waits for its template if the template reaches such a call"
 	}
 	return "the result is empty, and Nomad reports no error"
 }

@@ -58,7 +58,7 @@ func (c *Client) CheckFullView(ctx context.Context) (regions []string, err error
 	}
 	for _, server := range servers.Members {
 		if region := server.Tags["region"]; server.Status != "left" && !slices.Contains(regions, region) {
-			return nil, fmt.Errorf("Nomad shows only a part of itself: no server of region %q can be reached; "+
+			return nil, fmt.Errorf("Nomad's list of regions is incomplete: no server of region %q can be reached; "+
 				"if that region is gone for good, run `nomad server force-leave` for %q", region, server.Name)
 		}
 	}

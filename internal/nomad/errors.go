@@ -153,7 +153,7 @@ var advice = map[consultoken.Cause]consultoken.Explanation{
 		Fix: "lower the load, or raise the limits block in its configuration",
 	},
 	consultoken.CauseServerError: {
-		Why: "Nomad, or a proxy before it, failed",
+		Why: "Nomad, or a proxy in front of it, failed",
 		Fix: "check NOMAD_REGION, and read the logs of the agent and of the servers",
 	},
 	consultoken.CauseRejected: {

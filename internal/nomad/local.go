@@ -146,7 +146,7 @@ func (l *Local) explain(doing, needs string, err error) error {
 	case noFile:
 		return err
 	case NotFound(err, "node") || l.token == "" && Refused(err):
-		return fmt.Errorf("%s: %w; check that NOMAD_ADDR and --nomad-data-dir are of the same Nomad client", doing, err)
+		return fmt.Errorf("%s: %w; check that NOMAD_ADDR and --nomad-data-dir belong to the same Nomad client", doing, err)
 	}
 	return l.Explain(doing, needs, err)
 }

@@ -78,10 +78,10 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 
 	w.run(t, "a role rules out another namespace's allocation", func(t *testing.T, w *world) {
 		report := w.pass(t, Config{})
-		w.expect(t, report, Suspected, "no live one here", leakedInProd)
+		w.expect(t, report, Suspected, "no live allocation in this cluster", leakedInProd)
 		must.Eq(t, "prod", itemOf(t, report, leakedInProd).Namespace)
 		must.Eq(t, NameCount{name, 4, 1, 3}, report.Undecided[0])
-		w.expect(t, w.pass(t, sole), Removed, "no live one", leakedInProd)
+		w.expect(t, w.pass(t, sole), Removed, "no live allocation", leakedInProd)
 	})
 
 	w.run(t, "within the margin they are counted", func(t *testing.T, w *world) {
@@ -117,7 +117,7 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 	w.run(t, "those older than the live allocation go", func(t *testing.T, w *world) {
 		w.expect(t, w.pass(t, Config{ClockMargin: time.Nanosecond}), Suspected, "--sole-cluster", leakedFirst, leakedSecond)
 		report := w.pass(t, exact)
-		w.expect(t, report, Removed, "older than every live one", leakedFirst, leakedSecond)
+		w.expect(t, report, Removed, "older than every live allocation", leakedFirst, leakedSecond)
 		w.expect(t, report, Suspected, live.ID, inUse)
 		must.Zero(t, report.Surplus)
 	})
@@ -130,7 +130,7 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 		here, elsewhere, unknown := on(live.NodeID), on(idle.NodeID), on(uuid.NewString())
 		report := w.pass(t, Config{})
 		w.expect(t, report, Suspected, live.ID, here)
-		w.expect(t, report, Removed, "no live one", elsewhere)
+		w.expect(t, report, Removed, "no live allocation", elsewhere)
 		w.expect(t, report, Suspected, "--sole-cluster", unknown)
 	})
 }

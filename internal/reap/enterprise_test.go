@@ -66,7 +66,7 @@ func testEnterprise(t *testing.T, w *world) {
 		"this Consul has no namespaces":            {namespaces, testutil.Answer(http.StatusNotFound, "")},
 		`namespace "team": listing the tokens`:     {testutil.Match{Path: "/v1/acl/tokens", Contains: "ns=team"}, testutil.Answer(http.StatusForbidden, "Permission denied")},
 		`namespace "team": the Consul token (CONS`: {testutil.Match{Path: "/v1/internal/acl/authorize", Contains: "team"}, replaceBody(`[{"Allow": false}]`)},
-		"Consul shows only a part": {namespaces, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+		"Consul left out what the token may not read": {namespaces, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 			reply.Body = `[{"Name": "default"}]`
 			reply.Header.Set("X-Consul-LastContact", "0")
 			reply.Header.Set("X-Consul-Results-Filtered-By-ACLs", "true")

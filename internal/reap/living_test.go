@@ -161,7 +161,7 @@ func TestTheLivingStay(t *testing.T) {
 		refused(t, narrow.reaper(t, sole), "read-job")
 		fooled.Remove()
 
-		w.expect(t, w.pass(t, Config{}), Removed, "its node is this cluster's", orphan)
+		w.expect(t, w.pass(t, Config{}), Removed, "its node belongs to this cluster", orphan)
 	})
 
 	w.run(t, "a stopped or purged job still shuts down", func(t *testing.T, w *world) {
@@ -191,7 +191,7 @@ func TestTheLivingStay(t *testing.T) {
 			await(true, func(_ *api.Allocation, err error) bool { return nomad.NotFound(err, "alloc") })
 		})
 		must.NoError(t, err)
-		w.expect(t, report, Suspected, "only at the second look", token.AccessorID)
+		w.expect(t, report, Suspected, "only in the second scan", token.AccessorID)
 
 		// In the next pass, the token lasts through the grace, and its owner logs it out.
 		writes := len(w.writes())
@@ -201,7 +201,7 @@ func TestTheLivingStay(t *testing.T) {
 			must.NoError(t, err)
 		})
 		must.NoError(t, err)
-		w.expect(t, report, Gone, "during the grace", token.AccessorID)
+		w.expect(t, report, Gone, "between the two scans", token.AccessorID)
 		must.Len(t, writes, w.writes())
 	})
 

@@ -40,7 +40,7 @@ func NewMetrics() *Metrics {
 			Name: "consulhook_reap_items", Help: "Tokens and instances in the latest pass that could judge them.",
 		}, []string{"kind", "outcome"}),
 		surplus: register.NewGauge(prometheus.GaugeOpts{
-			Name: "consulhook_reap_surplus_tokens", Help: "Suspected tokens of stock Nomad beyond what the live allocations can be using.",
+			Name: "consulhook_reap_surplus_tokens", Help: "Suspected tokens from unmodified Nomad, beyond what the live allocations can be using.",
 		}),
 		lastSuccess: register.NewGauge(prometheus.GaugeOpts{
 			Name: "consulhook_reap_last_success_timestamp_seconds", Help: "When a pass last ended without an error, or 0.",

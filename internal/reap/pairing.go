@@ -66,7 +66,7 @@ func (e *evidence) pair(found listing) error {
 		return err
 	}
 	if len(e.proven) == 0 {
-		e.shared = "only the stamps of tokens show that this Nomad uses this Consul"
+		e.shared = "only token descriptions, which anyone who logs in can write, show that this Nomad uses this Consul"
 	}
 	for _, method := range methods {
 		if e.shared == "" {
@@ -144,7 +144,7 @@ func (e *evidence) namesThisCluster(token consul.Token) bool {
 func (m *judgedMethod) warning(soleCluster bool) string {
 	switch {
 	case !m.chosen && m.trustsUs():
-		return fmt.Sprintf("auth method %q trusts this Nomad too, but its tokens are not looked at; add it with --auth-method", m.name)
+		return fmt.Sprintf("auth method %q trusts this Nomad too, but its tokens are not examined; add it with --auth-method", m.name)
 	case soleCluster && m.doubt != "" && m.chosen:
 		return "--sole-cluster does not apply to instances or to this method's tokens, since " + m.doubt
 	case soleCluster && m.doubt != "":
@@ -152,7 +152,7 @@ func (m *judgedMethod) warning(soleCluster bool) string {
 	case m.chosen && m.trust == trustsNone:
 		return m.doubt + ", so most of its tokens cannot be judged"
 	case soleCluster && m.trust == trustsOthersToo:
-		return fmt.Sprintf("auth method %q also holds keys that this Nomad does not have; with --sole-cluster, reap takes them for keys that it has retired", m.name)
+		return fmt.Sprintf("auth method %q also holds keys that this Nomad does not have; with --sole-cluster, reap assumes that this Nomad has retired them", m.name)
 	}
 	return ""
 }

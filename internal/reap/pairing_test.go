@@ -106,7 +106,7 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 		toKeys.Down()
 		w.refused(t, Config{}, "start a job that has a Consul service")
 		toKeys.Up()
-		w.expect(t, w.report(t, Config{SoleCluster: true}), Dead, "no live one", leaked...)
+		w.expect(t, w.report(t, Config{SoleCluster: true}), Dead, "no live allocation", leaked...)
 
 		// The copy has a key that Nomad lacks, and lacks Nomad's newest.
 		server.EditAuthMethod(t, stockMethod, func(m *consulapi.ACLAuthMethod) {
@@ -117,7 +117,7 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 		forgotten := w.held(t, uuid.NewString())
 		report := w.pass(t, Config{})
 		w.expect(t, report, Removed, "uses the instance's Consul node", forgotten)
-		w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live one", leaked...)
+		w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live allocation", leaked...)
 	})
 }
 
@@ -158,7 +158,7 @@ func TestTwoClustersShareAConsul(t *testing.T) {
 		must.NoError(t, c.agent.Client.Agent().ServiceRegister(theirs))
 		report := c.pass(t, Config{SoleCluster: true, AuthMethods: []string{c.method}})
 		c.expect(t, report, Removed, "", append(c.leaked, forgotten)...)
-		c.expect(t, report, Suspected, "may be another cluster's", theirs.ID)
+		c.expect(t, report, Suspected, "may belong to another cluster", theirs.ID)
 		must.NoError(t, c.agent.Client.Agent().ServiceDeregister(theirs.ID))
 
 		report = c.pass(t, Config{SoleCluster: true, AuthMethods: []string{c.method, other.method}})

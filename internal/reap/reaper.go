@@ -148,7 +148,7 @@ func (r *Reaper) lookTwice(ctx context.Context) (findings, error) {
 		return first, err
 	}
 	dead := slices.DeleteFunc(first.things, func(t *thing) bool { return !t.dead() })
-	r.log.Info("waiting for the second look", "dead_at_first", len(dead), "grace", r.config.Grace)
+	r.log.Info("waiting for the second scan", "dead_at_first", len(dead), "grace", r.config.Grace)
 	if err := request.Sleep(ctx, r.config.Grace); err != nil {
 		return findings{}, err
 	}

@@ -205,7 +205,7 @@ func TestRemovingInstances(t *testing.T) {
 		report, err := w.reaper(t, Config{SoleCluster: true}).Pass(t.Context())
 		must.ErrorContains(t, err, "node:write")
 		w.expect(t, report, Failed, `node "far"`, ghost)
-		w.expect(t, report, Deferred, "must go first", token)
+		w.expect(t, report, Deferred, "must be removed first", token)
 		w.expect(t, report, Removed, "", other)
 
 		w.consulToken = good

@@ -51,7 +51,7 @@ func (r *Reaper) remove(ctx context.Context, things []*thing) error {
 	var failed []*thing
 	for _, t := range things {
 		if t.dead() {
-			t.settle(Deferred, "the pass ended before its turn")
+			t.settle(Deferred, "the pass ended before it could be removed")
 		}
 		if t.Outcome == Failed {
 			failed = append(failed, t)
@@ -94,7 +94,7 @@ func withoutInstances(tokens, instances []*thing) []*thing {
 	return slices.DeleteFunc(tokens, func(token *thing) bool {
 		waits := allocs[token.AllocID] || token.AllocID == "" && names[token.Name]
 		if waits {
-			token.settle(Deferred, "its service's instance must go first")
+			token.settle(Deferred, "its service's instance must be removed first")
 		}
 		return waits
 	})

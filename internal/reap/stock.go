@@ -28,11 +28,11 @@ const (
 )
 
 func (e *evidence) judgeStock(token consul.Token) verdict {
-	const stock = "stock Nomad's token names no allocation"
+	const stock = "this token from unmodified Nomad does not name its allocation"
 	method, owner := e.methods[token.AuthMethod], e.ownerOfToken(token)
 	switch {
 	case e.names == nil || method == nil:
-		return verdict{outcome: Suspected, reason: stock + ", and the live ones or its auth method were not read"}
+		return verdict{outcome: Suspected, reason: stock + ", and the live allocations or its auth method could not be read"}
 	case !owner.ours && method.trust == trustsNone:
 		return verdict{outcome: Suspected, reason: stock + ", and " + method.doubt}
 	}
@@ -44,13 +44,13 @@ func (e *evidence) judgeStock(token consul.Token) verdict {
 		}
 		return verdict{Suspected, reason, maybeInUse}
 	case found.rolesChanged:
-		return verdict{Suspected, stock + "; its role rules out the live ones, but a role or a binding rule has changed since its login", maybeInUse}
+		return verdict{Suspected, stock + "; its role rules out every live allocation, but a role or a binding rule has changed since its login", maybeInUse}
 	case !owner.ours:
-		return verdict{Suspected, stock + "; no live one here could have asked for it, but " + owner.evidence, unusedHere}
+		return verdict{Suspected, stock + "; no live allocation in this cluster could have asked for it, but " + owner.evidence, unusedHere}
 	case found.onlyYounger:
-		return verdict{outcome: Dead, reason: fmt.Sprintf("%s, and it is more than %s older than every live one that asks for its name", stock, e.margin+method.leeway)}
+		return verdict{outcome: Dead, reason: fmt.Sprintf("%s, and it is more than %s older than every live allocation that asks for its name", stock, e.margin+method.leeway)}
 	}
-	return verdict{outcome: Dead, reason: stock + ", and no live one could have asked for it"}
+	return verdict{outcome: Dead, reason: stock + ", and no live allocation could have asked for it"}
 }
 
 // holderSearch is the result of looking for a live allocation that may hold a token.

@@ -71,7 +71,7 @@ func TestWhatNomadLeaves(t *testing.T) {
 		forgetful.Remove()
 
 		report := w.pass(t, Config{SoleCluster: true})
-		w.expect(t, report, Removed, "no live one", dead...)
+		w.expect(t, report, Removed, "no live allocation", dead...)
 		w.expect(t, report, Suspected, live.ID, inUse...)
 
 		// An update in place does not make the allocation younger than its tokens.
@@ -141,7 +141,7 @@ func TestWipedNode(t *testing.T) {
 	w.expect(t, report, Removed, "lost", append(instances, stamped)...)
 	w.expect(t, report, Suspected, "--sole-cluster", stock...)
 	must.Len(t, 2, w.toConsul.Requests(catalogDeregister))
-	w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live one", stock...)
+	w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live allocation", stock...)
 	node, _, err := consul.Client.Catalog().Node("worker", &consulapi.QueryOptions{RequireConsistent: true})
 	must.NoError(t, err)
 	must.NotNil(t, node)

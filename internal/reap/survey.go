@@ -191,7 +191,7 @@ func (s *survey) readNames(ctx context.Context) error {
 func readAsks(ctx context.Context, client *nomad.Client, id string) ([]ask, error) {
 	alloc, err := nomad.Get[api.Allocation](ctx, client, "/v1/allocation/"+url.PathEscape(id), anyNamespace)
 	if nomad.NotFound(err, "alloc") {
-		return []ask{{anything, 1, "it was purged during the look"}}, nil
+		return []ask{{anything, 1, "it was purged during the scan"}}, nil
 	}
 	if err != nil {
 		return nil, client.Explain("reading allocation "+id, nomad.NeedsReadJob, err)

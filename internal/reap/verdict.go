@@ -146,7 +146,7 @@ func (e *evidence) judgeToken(token consul.Token) verdict {
 	case isStock(token):
 		return e.judgeStock(token)
 	case allocIDOf(token) == "":
-		return verdict{outcome: Kept, reason: "its description is neither consulhook's stamp nor stock Nomad's"}
+		return verdict{outcome: Kept, reason: "its description was not written by consulhook or by Nomad"}
 	}
 	return e.judgeAllocation(token.Stamp.AllocID, e.ownerOfToken(token))
 }
@@ -164,9 +164,9 @@ func (e *evidence) ownerOfToken(token consul.Token) owner {
 	case e.hasKey(stamp.KeyID):
 		return owner{true, "this cluster's key signed its login"}
 	case e.hasNode(stamp.NodeID):
-		return owner{true, "its node is this cluster's"}
+		return owner{true, "its node belongs to this cluster"}
 	case stamp.Region != "" && !slices.Contains(e.regions, stamp.Region):
-		return owner{false, fmt.Sprintf("its stamp names region %.100q, which this cluster does not have", stamp.Region)}
+		return owner{false, fmt.Sprintf("its description names region %.100q, which this cluster does not have", stamp.Region)}
 	case method == nil:
 		return owner{false, "its auth method was not read"}
 	case method.doubt != "":
@@ -174,7 +174,7 @@ func (e *evidence) ownerOfToken(token consul.Token) owner {
 	case e.soleCluster:
 		return ownerByFlag
 	}
-	return owner{false, "it names no key or node of this cluster; see --sole-cluster"}
+	return owner{false, "it does not name a key or node of this cluster; see --sole-cluster"}
 }
 
 func (e *evidence) ownerOfInstance(instance consul.Instance) owner {
@@ -182,7 +182,7 @@ func (e *evidence) ownerOfInstance(instance consul.Instance) owner {
 	case e.flagCoversInstances():
 		return ownerByFlag
 	case onOurNode && e.rivals.mayHold(instance):
-		return owner{false, "a token for it may be another cluster's"}
+		return owner{false, "a token for it may belong to another cluster"}
 	case onOurNode:
 		return owner{true, "this cluster uses this Consul, and one of its nodes uses the instance's Consul node"}
 	case e.shared != "":
@@ -218,13 +218,13 @@ func atBothLooks(first, second []*thing) []*thing {
 	}
 	for _, t := range second {
 		if t.dead() && !deadBefore[t.key()] {
-			t.Outcome, t.Reason = Suspected, t.Reason+", but only at the second look"
+			t.Outcome, t.Reason = Suspected, t.Reason+", but only in the second scan"
 		}
 		delete(deadBefore, t.key())
 	}
 	for _, t := range first {
 		if deadBefore[t.key()] {
-			t.settle(Gone, "it went during the grace")
+			t.settle(Gone, "it disappeared between the two scans")
 			second = append(second, t)
 		}
 	}

@@ -225,7 +225,7 @@ func TestRolesThatSayNothingForCertain(t *testing.T) {
 		role  consulapi.ACLRole
 		want  string
 	}{
-		"the usual rule":                 {[]*consulapi.ACLBindingRule{perNamespace, binds("everyone", 5)}, prod, "no live one could"},
+		"the usual rule":                 {[]*consulapi.ACLBindingRule{perNamespace, binds("everyone", 5)}, prod, "no live allocation could"},
 		"another rule gives that role":   {[]*consulapi.ACLBindingRule{perNamespace, binds("b_dev_tasks", 5)}, prod, "live allocation p could"},
 		"a rule by job may give it":      {[]*consulapi.ACLBindingRule{perNamespace, binds("b_${value.job}_tasks", 5)}, prod, "live allocation p could"},
 		"the rule was changed since":     {[]*consulapi.ACLBindingRule{binds(perNamespace.BindName, 20)}, prod, "has changed since"},

@@ -101,7 +101,7 @@ func (f *follower) endOthers(ctx context.Context, recorded []string) {
 		if err == nil && f.Nomad.HasEnded(alloc) || errors.Is(err, nomad.ErrUnknownAlloc) && !f.Nomad.HasFolder(id) {
 			_ = f.node.End(noWait, id) // It goes on in the background, and drain reports it.
 		} else {
-			f.Logger.Warn("keeping the ledger's tokens of another allocation, which is not known to have ended", "alloc_id", id)
+			f.Logger.Warn("keeping the recorded tokens of another allocation, which may still be running", "alloc_id", id)
 		}
 	}
 }
@@ -119,7 +119,7 @@ func (f *follower) firstLook(ctx context.Context, inLedger bool) (state firstSta
 	case err != nil:
 		return state, err
 	case state.alloc.NodeID != f.nomadNode.ID:
-		return state, fmt.Errorf("allocation %s is on node %q, but --nomad-data-dir is that of node %q", f.AllocID, state.alloc.NodeName, f.nomadNode.Name)
+		return state, fmt.Errorf("allocation %s is on node %q, but --nomad-data-dir belongs to node %q", f.AllocID, state.alloc.NodeName, f.nomadNode.Name)
 	case f.Nomad.HasEnded(state.alloc):
 		state.fate = ended
 	}

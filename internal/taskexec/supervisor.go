@@ -175,7 +175,7 @@ func (s *supervisor) stopForRestart(command *child) bool {
 			s.forward(command, caught)
 			restart = restart && !asksToStop(caught) && caught != syscall.SIGQUIT
 		case <-deadline:
-			s.log.Warn("the command outlasted SIGTERM; killing it", "kill_timeout", s.options.KillTimeout)
+			s.log.Warn("the command did not exit after SIGTERM; killing it", "kill_timeout", s.options.KillTimeout)
 			command.signalAll(syscall.SIGKILL)
 			// Allow a moment, and no more: a zombie that nobody collects never leaves the group.
 			killed, poll = true, time.Tick(10*gonePoll)
