@@ -44,7 +44,7 @@ locals {
 
 job "greeter" {
   group "readers" {
-    # The token is in CONSUL_HTTP_TOKEN, so a new one restarts the command.
+    # The token is in CONSUL_HTTP_TOKEN, so exec restarts the command for each new token.
     task "from-env" {
       driver = "raw_exec"
 

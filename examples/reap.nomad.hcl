@@ -65,7 +65,7 @@ variable "watch" {
 }
 
 # The deployment fails unless a pass succeeds within this time. A pass that
-# finds something dead takes longer than the grace.
+# finds something dead takes longer than var.grace.
 variable "healthy_deadline" {
   default = "15m"
 }

@@ -52,7 +52,7 @@ func (b *Budget) admit(s size) error {
 	if s.variables <= maxVariables && s.bytes <= MaxBytes {
 		return b.Spend(0, int(s.bytes))
 	}
-	// Measuring had its cost, and the caller may go on to another group.
+	// Count the work of measuring, since the caller may go on to another group.
 	_ = b.Spend(s.variables, 0)
 	if s.variables > maxVariables {
 		return ErrTooManyVariables
@@ -93,7 +93,8 @@ func (s *size) addDefinitions(definitions []definition) {
 	}
 }
 
-// sizeOfAllocation covers all that [Budget.New] builds, but for a dozen built-in variables.
+// sizeOfAllocation covers all that [Budget.New] builds, except for a dozen
+// built-in variables.
 func sizeOfAllocation(alloc *api.Allocation, group *api.TaskGroup) (s size) {
 	s.addMap(metaForms, alloc.Job.Meta)
 	s.addMap(metaForms, group.Meta)

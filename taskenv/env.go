@@ -54,7 +54,7 @@ func New(alloc *api.Allocation, node *api.Node) (Env, error) {
 }
 
 // New is like the function [New], but the environment and those of its tasks
-// spend b on all that they do. They read the node's maps without copying them,
+// count all their work against b. They read the node's maps without copying them,
 // and are not safe for concurrent use.
 func (b *Budget) New(alloc *api.Allocation, node *api.Node) (Env, error) {
 	group, err := Group(alloc)

@@ -127,8 +127,8 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	return err
 }
 
-// printChanges shows the values too: all of them in a dry run, and else those
-// that an operator would need to undo a change.
+// printChanges also shows old and new values: all of them in a dry run, and
+// otherwise those that an operator would need to undo a change.
 func (f *bootstrapFlags) printChanges(w io.Writer, changes []bootstrap.Change) error {
 	var text strings.Builder
 	kindWidth := 0

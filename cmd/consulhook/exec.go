@@ -35,7 +35,7 @@ if the command does not exist, 126 if it cannot be run, and 1 if the login fails
 		}),
 	}
 	flags := cmd.Flags()
-	// Whatever follows the command's name is the command's.
+	// Flags after the command's name belong to the command, not to exec.
 	flags.SetInterspersed(false)
 	flags.StringVar(&options.Identity, "identity", "consul_default", "log in with the task's identity of this `name`")
 	flags.StringVar(&options.JWTFile, "jwt-file", "", "log in with the JWT in this `file` instead")

@@ -31,7 +31,7 @@ type jobFlags struct {
 const jobsHelp = `JOBS is one or more files or folders, or "-" for standard input. A folder is
 searched for job files. If one file fails, the others are still checked.`
 
-// addTo also makes run the command's action.
+// addTo adds the flags to the command, and sets run as its action.
 func (f *jobFlags) addTo(cmd *cobra.Command, run func(*cobra.Command, []string) error) {
 	flags := cmd.Flags()
 	flags.StringArrayVar(&f.variables.Values, "var", nil, "set an HCL job's variable, as `name=value` (repeatable; -var works too)")

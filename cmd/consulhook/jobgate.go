@@ -66,7 +66,7 @@ func (g jobGate[R]) runOne(ctx context.Context, result jobplan.Result) error {
 	return err
 }
 
-// judge prints the report, unless that is to be JSON.
+// judge prints the report, unless the output is JSON.
 func (g jobGate[R]) judge(ctx context.Context, result jobplan.Result) (report R, ok bool, err error) {
 	report, ok, warnings, err := g.check(ctx, result)
 	if ctx.Err() != nil {

@@ -1,4 +1,5 @@
-// Command consulhook owns the life of Nomad allocations' Consul ACL tokens.
+// Command consulhook manages the Consul ACL tokens of Nomad allocations, from
+// login to logout.
 package main
 
 import (
@@ -72,7 +73,8 @@ type exitStatus int
 
 func (e exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(e)) }
 
-// action makes a command's RunE. An error from anywhere else is wrong usage.
+// action makes a command's RunE. An error that does not come through it counts
+// as wrong usage.
 func action(run func(cmd *cobra.Command, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		err := run(cmd, args)
@@ -99,7 +101,8 @@ func exitCode(cmd *cobra.Command, err error) int {
 	return exitFailed
 }
 
-// interruptible returns a context that ends when the user or a supervisor asks the program to.
+// interruptible returns a context that ends when the user or a supervisor asks
+// the program to stop.
 func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 	return signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 }

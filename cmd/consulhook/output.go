@@ -23,7 +23,8 @@ func jsonEncoder(cmd *cobra.Command) *json.Encoder {
 	return encoder
 }
 
-// printable escapes what a terminal would obey instead of showing.
+// printable escapes control characters, which a terminal would act on instead
+// of showing.
 func printable(text string) string {
 	var safe strings.Builder
 	for _, r := range text {

@@ -43,7 +43,8 @@ func printReapTable(w io.Writer, rows [][]string) error {
 	return printTable(w, rows)
 }
 
-// shortened bounds a cell. Anyone who can log in chooses a name, and one long cell would widen every row.
+// shortened limits the length of a table cell. Anyone who can log in chooses a
+// name, and one long cell would widen every row.
 func shortened(name string) string { return fmt.Sprintf("%.100s", name) }
 
 func reapCountRows(counts []reap.NameCount, surplusOnly bool) [][]string {

@@ -83,7 +83,8 @@ func printSmokeReport(cmd *cobra.Command, report smoke.Report) error {
 	return err
 }
 
-// smokeSteps words a workload's steps. Those after a failure were not tried.
+// smokeSteps returns the text for each of a workload's steps. The steps after a
+// failure were not tried.
 func smokeSteps(w smoke.Workload) []string {
 	steps := []string{"issued", "registered", "denied", "gone"}
 	if w.Kind != widmgr.KindService {

@@ -29,9 +29,11 @@ type run struct {
 	Options
 	Result
 	store *secretStore
-	// anonymous asks Consul with no rights, and admin with the management token.
+	// anonymous sends requests as the anonymous token, and admin with the
+	// management token.
 	anonymous, admin *consul.Client
-	// management is nil, like admin, in a dry run that has no token. Nothing is then found.
+	// management is nil, like admin, in a dry run that has no token. Every
+	// object then counts as missing.
 	management *api.ACLToken
 	// primary names the primary datacenter. It is empty if the agent is in that one.
 	primary string

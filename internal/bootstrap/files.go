@@ -118,7 +118,7 @@ func modeChange(kind, path string) Change {
 	return Change{Update, kind, path, "mode", []Difference{{"mode", "open to other users", "0600"}}}
 }
 
-// exposed reports whether a file's mode lets other users at it.
+// exposed reports whether a file's mode gives other users access to it.
 func exposed(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && runtime.GOOS != "windows" && info.Mode().Perm()&0o077 != 0

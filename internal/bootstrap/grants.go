@@ -15,7 +15,8 @@ import (
 // grants is what a role allows.
 type grants struct {
 	rules aclrules.Rules
-	// opaque names what the rules leave out. It can only be compared as a whole.
+	// opaque names the grants that the parsed rules do not cover. Each can only
+	// be compared as a whole.
 	opaque []string
 }
 

@@ -54,7 +54,8 @@ func newKeyring(publicKeys []string, identityFile string) (k keyring, err error)
 	return k, nil
 }
 
-// parseRecipients quotes no key, since a private one is an easy mistake.
+// parseRecipients never quotes a key in an error, since a user may give a
+// private key by mistake.
 func parseRecipients(publicKeys []string) ([]age.Recipient, error) {
 	var recipients []age.Recipient
 	for i, key := range publicKeys {
@@ -111,7 +112,7 @@ func isSealed(text string) bool {
 	return strings.HasPrefix(text, binaryAgeHeader) || strings.Contains(text, armor.Header)
 }
 
-// seal armors its output, which so survives being handled as text.
+// seal encrypts to ASCII armor, so that the file survives being handled as text.
 func (k keyring) seal(plain string) (string, error) {
 	var sealed strings.Builder
 	armored := armor.NewWriter(&sealed)

@@ -109,7 +109,7 @@ func (r *run) withAbsentRegions(m *method, copies []string) []string {
 	return distinct(slices.Concat(copies, absent))
 }
 
-// checkKeysKept returns an error that reads on from the method's name.
+// checkKeysKept returns an error whose text is meant to follow the method's name.
 func (r *run) checkKeysKept(ctx context.Context, have, want workloadauth.JWTConfig) error {
 	old, source, err := jwks.TrustedBy(ctx, have)
 	if err != nil && r.nomad != nil && have.JWKSURL == strings.TrimSuffix(r.nomad.Address(), "/")+jwks.Path {

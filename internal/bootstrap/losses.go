@@ -120,7 +120,7 @@ func (w workload) bindings(claimMappings map[string]string, rules []*consulapi.A
 	return bound
 }
 
-// runningWorkloads returns those that it could see, even with an error.
+// runningWorkloads returns the workloads that it could see, even with an error.
 func (r *run) runningWorkloads(ctx context.Context) (all []workload, err error) {
 	if r.nomad == nil {
 		return nil, errors.New("set NOMAD_ADDR and NOMAD_TOKEN to have them listed")

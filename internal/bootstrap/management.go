@@ -19,7 +19,8 @@ import (
 const kindSecretFile = "secret file"
 
 // takeControl finds or makes a token that may write ACLs. Its sources are, in
-// order: the secret file, an earlier run's offer, the environment, and Consul.
+// order: the secret file, a secret that an earlier run offered to Consul, the
+// environment, and a new bootstrap.
 func (r *run) takeControl(ctx context.Context) error {
 	saved, err := r.store.read(r.store.path)
 	missing := errors.Is(err, errNoFile)
@@ -36,7 +37,7 @@ func (r *run) takeControl(ctx context.Context) error {
 		return err
 	}
 	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.path, ""
-	// Doubts may explain why there is no token to work with.
+	// These errors may explain why there is no token to work with.
 	doubts, err := r.useSaved(ctx)
 	if err != nil || r.admin != nil {
 		return err
@@ -201,7 +202,8 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 	}
 	r.Changes = append(r.Changes, bootstrapped)
 	err = r.keep("", func() error {
-		// This may be the only copy, so neither a fault nor an interrupt gives it up at once.
+		// This may be the only copy, so keep trying to save it despite a fault
+		// or an interrupt.
 		return r.await(context.WithoutCancel(ctx), "the secret file to be writable", func(error) bool { return true }, func() error {
 			return r.store.accept(offerFile, offer, secret)
 		})
@@ -234,7 +236,8 @@ func (r *run) useWinner(ctx context.Context) error {
 }
 
 // offer asks Consul to bootstrap with a secret, and returns the one that it
-// chose. It also reports whether a request may have taken effect unanswered.
+// chose. It also reports whether a request may have taken effect even though
+// its reply was lost.
 func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consultoken.Secret, unanswered bool, err error) {
 	// A client hides its own token in errors.
 	offerer := r.anonymous.As(offer).Once()
@@ -259,7 +262,7 @@ func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consu
 		if unanswered = unanswered || consul.Classify(err).Temporary(); !unanswered {
 			return err
 		}
-		// Consul may have acted, and then only the offer itself can tell.
+		// Consul may have acted, and only trying the offered secret can show that.
 		_, unknown := offerer.Self(ctx)
 		switch {
 		case unknown == nil:

@@ -28,7 +28,7 @@ type methodSettings struct {
 	config      workloadauth.JWTConfig
 }
 
-// method is an auth method that is ours, or is to be.
+// method is an auth method that bootstrap manages, or is about to create.
 type method struct {
 	name string
 	// stored is the whole method as Consul sent it, and nil if there is none.
@@ -47,11 +47,13 @@ func (r *run) readMethods(ctx context.Context) (methods []*method, err error) {
 		case err != nil:
 			return nil, err
 		case !ours:
-			// Its rules are as much its owner's: one more would widen what it grants.
+			// Its binding rules belong to its owner too. Adding one would widen
+			// what it grants.
 			r.leaveAlone(kindMethod, name, fmt.Sprintf("its binding rules are left alone too, and no option applies to it%s. To let bootstrap manage it, put %q in its description",
 				r.ifConfined(", not even --confine-services"), mark))
-		// An exec method that the run does not name is kept in step all the same.
-		// Left behind, it would be a way around new keys or a new confinement.
+		// An exec method that the run does not name is updated all the same.
+		// Otherwise, a login through it could bypass new keys or a new
+		// confinement.
 		case m.stored != nil, r.setsUp(PartAuthMethods) && (name == string(r.cluster()) || r.ExecTokenTTL != 0):
 			methods = append(methods, m)
 		}

@@ -33,7 +33,8 @@ func isOurs(description string) bool { return strings.Contains(description, mark
 var accessorSpace = uuid.MustParse("6f1d0c52-8b0e-4c5f-9a37-2d41e7b6c9a8")
 
 // accessorOf derives a token's accessor ID from its policy's name. Consul
-// refuses a second token with that ID, so no retry or race can make one.
+// refuses a second token with that ID, so a retry or a race cannot create a
+// duplicate.
 func accessorOf(policy string) string { return uuid.NewSHA1(accessorSpace, []byte(policy)).String() }
 
 // A rotation changes the first group of an accessor ID. The rest, its lineage,
@@ -52,7 +53,8 @@ func successorDescription(replaced string) string {
 	return marked("management, in place of " + replaced)
 }
 
-// ofMethod ends the descriptions of what belongs to a further Nomad.
+// ofMethod ends the descriptions of objects that belong to a Nomad with a
+// non-default auth method.
 func ofMethod(cluster workloadauth.Nomad) string {
 	if cluster == workloadauth.DefaultNomad {
 		return ""

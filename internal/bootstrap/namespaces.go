@@ -97,8 +97,9 @@ func listNamespaces(ctx context.Context, client *nomad.Client) (names []string, 
 }
 
 // prefixes says which service names belong to which namespace, and is nil if
-// they are not confined. What an earlier run gave a namespace lasts until it is
-// changed outright: an option may only be forgotten, and a namespace only hidden.
+// they are not confined. A prefix from an earlier run lasts until it is changed
+// explicitly, since the operator may just have forgotten the option, or the
+// namespace may be hidden from this run's token.
 func (r *run) prefixes(namespaces []string, methods []*method) (workloadauth.Prefixes, error) {
 	prefixes := workloadauth.Prefixes{}
 	for _, m := range methods {

@@ -56,7 +56,8 @@ type Options struct {
 	ProxyListen                 string
 	ProxyCertFile, ProxyKeyFile string
 
-	// AuthMethod tells one Nomad from the others that share this Consul. Empty is the default method.
+	// AuthMethod distinguishes one Nomad from the others that share this
+	// Consul. Empty is the default method.
 	AuthMethod string
 	JWKSURL    string
 	JWKSCAFile string
@@ -158,7 +159,8 @@ func (o Options) checkPaths() error {
 
 func (o Options) checkRotation() error {
 	known := append(mapped(o.wantedTokens(), func(token tokenSpec) string { return token.name }), managementToken)
-	// The name is not quoted, as a token's secret is an easy mistake.
+	// The error leaves out the value, since a user may give a token's secret by
+	// mistake.
 	if len(without(slices.Concat(o.Rotate, o.Retire), known)) > 0 {
 		return errors.New(`--rotate and --retire take "management", or the name of a token file without ".token": nomad-client, nomad-server or agent-NODE`)
 	}

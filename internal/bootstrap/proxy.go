@@ -36,8 +36,9 @@ const proxyEnvHeader = `# ` + mark + `, which keeps the variables and flags that
 
 `
 
-// ensureProxyEnv writes the proxy's settings, and returns them. They last: a run
-// without --proxy-listen changes only the token in them. With no proxy, it returns nil.
+// ensureProxyEnv writes the proxy's settings, and returns them. The settings
+// persist: a run without --proxy-listen changes only the token in them. With no
+// proxy, it returns nil.
 func (r *run) ensureProxyEnv(secret consultoken.Secret) (envFile, error) {
 	path := filepath.Join(r.OutDir, proxyEnvFile)
 	text, err := textfile.Read(path)

@@ -76,7 +76,7 @@ func (r *run) planTaskRole(ctx context.Context, namespace string) (taskRole, err
 }
 
 // kvPrefixes returns the further prefixes that a namespace may read. Those that an
-// earlier run gave last until they are dropped outright.
+// earlier run gave last until they are dropped explicitly.
 func (r *run) kvPrefixes(namespace string, policy *api.ACLPolicy) []string {
 	var earlier []string
 	if policy != nil {

@@ -78,7 +78,7 @@ func (r *run) turnOverManagement(ctx context.Context) error {
 
 // rotateManagement makes a token with the rights of the present one. Its accessor
 // ID derives from the present one's, so a run that was cut off before it saved the
-// secret leaves no stray token: the next run finds it.
+// secret does not lose track of the new token: the next run finds it.
 func (r *run) rotateManagement(ctx context.Context) error {
 	present := r.management
 	want := api.ACLToken{

@@ -29,7 +29,8 @@ func wantedRules(cluster workloadauth.Nomad, method string, prefixes workloadaut
 	return rules
 }
 
-// planRules deletes our other rules last, so that no login falls in a gap.
+// planRules deletes our unwanted rules last, so that a login always finds a
+// matching rule.
 func (r *run) planRules(m *method, wanted []*api.ACLBindingRule) {
 	var ours, others []*api.ACLBindingRule
 	for _, rule := range m.rules {

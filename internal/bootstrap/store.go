@@ -16,9 +16,9 @@ import (
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
-// An offer is a secret that Consul may have accepted. Each has a file of its own,
-// SECRET_FILE.pending-<Consul's address, hashed>-<random>, so that no run
-// overwrites what another has offered.
+// An offer is a secret that a run proposed to Consul, and that Consul may have
+// accepted. Each has a file of its own, SECRET_FILE.pending-<Consul's address,
+// hashed>-<random>, so that no run overwrites what another has offered.
 const offerInfix = ".pending-"
 
 // answerTime is the longest that a run waits for one answer from Consul.
@@ -68,7 +68,7 @@ func (s *secretStore) read(path string) (savedSecret, error) {
 	}
 	var saved savedSecret
 	if strings.HasPrefix(text, binaryAgeHeader) {
-		// Read as text, its line ends were changed.
+		// Reading the file as text has changed its line ends.
 		raw, err := os.ReadFile(path)
 		if err != nil {
 			return savedSecret{}, err
@@ -134,7 +134,7 @@ func (s *secretStore) overwrite(path string, secret consultoken.Secret) error {
 	if err != nil {
 		return err
 	}
-	// Truncating first would give the space away.
+	// Truncating first would free the disk space that the write needs.
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
 	if err != nil {
 		return err

@@ -111,7 +111,7 @@ func (g generations) olderIn(path string) bool {
 	return slices.ContainsFunc(g.older(), func(token *api.ACLToken) bool { return token.SecretID == strings.TrimSpace(held) })
 }
 
-// findGenerations also refuses a rotation or a retirement that cannot be meant.
+// findGenerations also refuses a rotation or a retirement that must be a mistake.
 func (r *run) findGenerations(ctx context.Context, specs []tokenSpec) (map[string]generations, error) {
 	// A list by policy would miss a token whose policy was deleted or unlinked.
 	all, err := find(ctx, r, r.primary, "the list of tokens", func(client *api.Client, options *api.QueryOptions) ([]*api.ACLTokenListEntry, *api.QueryMeta, error) {

@@ -29,7 +29,8 @@ func (r *run) trustNomad(ctx context.Context, jwksCA string) error {
 			return err
 		}
 	}
-	// Roles come first, so that no login meets a rule that binds nothing.
+	// Roles come first, so that a binding rule never names a role that does not
+	// exist yet.
 	for _, role := range roles {
 		if err := r.take(ctx, role.steps); err != nil {
 			return err

@@ -22,7 +22,7 @@ func (p Permission) named() bool {
 	return !slices.Contains([]string{"acl", "keyring", "mesh", "operator", "peering"}, p.Resource)
 }
 
-// String words the permission for a message.
+// String describes the permission for a message.
 func (p Permission) String() string {
 	switch {
 	case !p.named():
@@ -56,12 +56,12 @@ func (ps Permissions) String() string {
 }
 
 // anyName is a name that only a rule for every name matches. The empty name
-// would not do: `node "" {...}` allows it, and grants nothing.
+// would not work: `node "" {...}` allows it, and grants nothing.
 const anyName = "~any name"
 
 // Authorize asks Consul which of the permissions the client's token has. It
-// changes nothing. Trying the requests would not do: Consul answers a read with
-// status 200, and leaves out what the token may not see.
+// changes nothing. Simply trying the requests would not work: Consul answers a
+// read with status 200, and leaves out what the token may not see.
 func (c *Client) Authorize(ctx context.Context, asked ...Permission) (allowed, denied Permissions, err error) {
 	questions := make([]struct {
 		Permission

@@ -16,8 +16,8 @@ import (
 	"github.com/consulhook/consulhook/internal/request"
 )
 
-// AnonymousSecret asks as nobody. With no token at all, a request would use the
-// environment's token or the agent's default one.
+// AnonymousSecret is the secret of Consul's anonymous token. With no token at
+// all, a request would use the environment's token or the agent's default one.
 const AnonymousSecret = "anonymous"
 
 // AnonymousAccessor is the accessor ID of Consul's anonymous token.
@@ -25,7 +25,7 @@ const AnonymousAccessor = "00000000-0000-0000-0000-000000000002"
 
 // Client asks one Consul agent. Its errors hold no secret, and [Classify] knows them.
 type Client struct {
-	// editable is for the few requests that Consul's own client cannot word.
+	// editable is for the few requests that Consul's own client cannot build.
 	pool, editable *consultoken.Client
 	pacer          *request.Pacer
 	retry          request.Retry

@@ -30,7 +30,8 @@ func DefaultAuthMethods() []string {
 type Token struct {
 	AccessorID string
 	AuthMethod string
-	// Stamp is zero if the description does not parse. Stock Nomad's has no AllocID.
+	// Stamp is the login's metadata, parsed from the token's description. It is
+	// zero if that does not parse. Unmodified Nomad does not set AllocID.
 	Stamp consultoken.Stamp
 	// Created is on Consul's clock.
 	Created     time.Time

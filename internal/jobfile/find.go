@@ -36,7 +36,8 @@ type Listing struct {
 	Files []Found
 	// Skipped are the HCL and JSON files in folders that hold no job.
 	Skipped []string
-	// Several is false only for one path that is no folder, so it does not depend on what a folder holds.
+	// Several is false only for one path that is not a folder, so it does not
+	// depend on what a folder holds.
 	Several bool
 }
 
@@ -106,7 +107,7 @@ var (
 	jsonJob = regexp.MustCompile(`(?i)"TaskGroups"\s*:|^\s*\{\s*"job"\s*:\s*\{|"job"\s*:\s*\{(?s:.*)"group"\s*:`)
 )
 
-// isJob passes over the variables, policies and agent settings that lie beside jobs.
+// isJob skips the variables, policies and agent settings that lie beside jobs.
 // A file that cannot be read, or JSON that is broken, counts as a job, so that its error is shown.
 func isJob(path string) bool {
 	if jobName.MatchString(path) {

@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// A file's size does not bound its cost: the two bytes of {} decode to a task of
-// 400, and a few lines of HCL can loop.
+// A file's size does not bound its cost: the two bytes of {} decode to a task
+// of 400 bytes, and a few lines of HCL can loop.
 const (
 	maxItems  = 150_000
 	maxFields = 600_000

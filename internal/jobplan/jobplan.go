@@ -20,10 +20,12 @@ import (
 type Result struct {
 	Node   *api.Node
 	Groups []Group
-	// Budget is what planning has left for more work on the job.
+	// Budget holds the steps that are left, after planning, for more work on
+	// the job.
 	Budget taskenv.Budget
 
-	// written holds the identities of a job file's own. It is nil for an allocation.
+	// written holds the identities that the job file itself declares. It is nil
+	// for an allocation.
 	written map[*api.WorkloadIdentity]bool
 	sampler sampler
 }
@@ -93,8 +95,8 @@ func ForAllocation(alloc *api.Allocation, node *api.Node) (Result, error) {
 const maxRefusals = 20
 
 // ForJob plans every group of a job that is not yet submitted, and changes the
-// job as a server would. What only placement gives is a sample, and so is the
-// node if it is nil.
+// job as a server would. It uses samples for the values that only placement
+// determines, and a sample node if node is nil.
 func ForJob(job *api.Job, node *api.Node) (Result, error) {
 	result := Result{sampler: newSampler(job, node), written: writtenIdentities(job)}
 	budget := &result.Budget

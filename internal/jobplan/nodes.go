@@ -25,7 +25,8 @@ func (g Group) DependsOnNode() bool {
 // the budget runs out.
 func (g Group) Candidates(nodes []*api.Node, budget *taskenv.Budget) []*api.Node {
 	fitting := slices.DeleteFunc(slices.Clone(nodes), func(node *api.Node) bool { return !g.fits(node, budget) })
-	// Nomad keeps services off the nodes that have no Consul. If none has, they may get it yet.
+	// Nomad keeps services off the nodes that have no Consul. If no node has
+	// Consul, they may still get it later.
 	withConsul := slices.DeleteFunc(slices.Clone(fitting), func(node *api.Node) bool { return node.Attributes["consul.version"] == "" })
 	if len(withConsul) > 0 {
 		return withConsul
@@ -70,8 +71,8 @@ func (g Group) fits(node *api.Node, budget *taskenv.Budget) bool {
 	return err != nil || !slices.ContainsFunc(present(constraints), func(c *api.Constraint) bool { return !meets(env, c) })
 }
 
-// SpendOnChecks pays for checking the group's logins and templates once more.
-// Planning has paid for the first time.
+// SpendOnChecks counts the steps of checking the group's logins and templates
+// once more. Planning has already counted the first check.
 func (g Group) SpendOnChecks(budget *taskenv.Budget) error {
 	const stepsPerLogin = 80
 	if err := budget.Spend(stepsPerLogin*len(g.Logins), 0); err != nil || g.skipsTemplates {

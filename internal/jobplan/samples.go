@@ -15,7 +15,7 @@ import (
 	"github.com/consulhook/consulhook/taskenv"
 )
 
-// sampler makes up what only placement gives.
+// sampler makes up the values that only placement determines.
 type sampler struct {
 	job *api.Job
 	// node is nil unless the user gave one.

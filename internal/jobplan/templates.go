@@ -26,7 +26,7 @@ const AddConsulBlock = "add `consul {}` to the task"
 type Templates struct {
 	Task  string
 	Reads []jobtemplate.Read
-	// Unread says of each template that could not be read why not.
+	// Unread holds the reason for each template that could not be read.
 	Unread []error
 }
 
@@ -57,7 +57,7 @@ func (g Group) Templates() []Templates {
 	return TemplatesOf(g.Spec())
 }
 
-// limitTemplates marks the groups whose templates the budget cannot pay for.
+// limitTemplates marks the groups whose templates would exceed the limit on steps.
 func (r *Result) limitTemplates() {
 	skip := false
 	for i := range r.Groups {

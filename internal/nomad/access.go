@@ -85,13 +85,14 @@ func (c *Client) checkToken(ctx context.Context) error {
 	return nil
 }
 
-// ownPolicies returns the token's policies, or all as true if it may do anything.
+// ownPolicies returns the token's policies, or sets all if the token may do
+// anything.
 func (c *Client) ownPolicies(ctx context.Context) (policies []rules, all bool, err error) {
 	self, err := Get[api.ACLToken](ctx, c, "/v1/acl/token/self", api.QueryOptions{})
 	switch {
 	case self.Type == "management", ACLsOff(self, err):
 		return nil, true, nil
-	// A workload identity has policies, but is no token.
+	// A workload identity has policies, but is not an ACL token.
 	case err != nil && Status(err) != http.StatusNotFound:
 		return nil, false, err
 	}

@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// timeout bounds a request, less the time that it asks to block for.
+	// timeout limits a request, not counting the time that it asks to block for.
 	timeout  = 20 * time.Second
 	pageSize = 1000
 	onePage  = 0

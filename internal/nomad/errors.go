@@ -48,7 +48,7 @@ func Status(err error) int {
 	return answer.StatusCode()
 }
 
-// NotFound reports whether Nomad itself said that it has no such thing, such as
+// NotFound reports whether Nomad itself said that an object does not exist, such as
 // an "alloc" or a "node". A bare 404, which any proxy can send, does not count.
 func NotFound(err error, thing string) bool {
 	answer, _ := errors.AsType[api.UnexpectedResponseError](err)
@@ -60,8 +60,9 @@ func ACLsOff(self api.ACLToken, err error) bool {
 	return err == nil && self.AccessorID == "acls-disabled" || Classify(err) == consultoken.CauseACLsDisabled
 }
 
-// answers holds the wordings that the status does not give away: Nomad answers
-// 500 for many a bad token, and for an allocation that the token may not see.
+// answers recognizes errors by their text where the HTTP status is not enough:
+// Nomad answers 500 for many kinds of bad token, and for an allocation that the
+// token may not see.
 var answers = []struct {
 	text  *regexp.Regexp
 	cause consultoken.Cause

@@ -23,8 +23,9 @@ import (
 
 const (
 	blockingWait = time.Minute
-	// localLimit bounds the HTTP requests at a time, and apart from them the signing
-	// calls. Nomad allows one address 100 connections, which its own tools need too.
+	// localLimit limits the concurrent HTTP requests and, separately, the
+	// concurrent signing calls. Nomad allows one address 100 connections, which
+	// its own tools need too.
 	localLimit = 8
 )
 
@@ -151,8 +152,9 @@ func (l *Local) explain(doing, needs string, err error) error {
 	return l.Explain(doing, needs, err)
 }
 
-// HasEnded asks more than a terminal status. The servers call an allocation lost
-// without hearing from it, and a client calls it failed while its other tasks stop.
+// HasEnded reports whether the allocation's tasks have ended, which a terminal
+// status alone does not prove. The servers call an allocation lost without
+// hearing from it, and a client calls it failed while its other tasks stop.
 func (l *Local) HasEnded(alloc *api.Allocation) bool {
 	busy := alloc.ClientStatus == api.AllocClientStatusLost && len(alloc.TaskStates) == 0
 	for _, task := range alloc.TaskStates {

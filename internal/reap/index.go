@@ -20,7 +20,8 @@ type nameIndex struct {
 	unions union
 }
 
-// askers are the live allocations that share a pattern.
+// askers are the live allocations that could have asked for the names of one
+// pattern.
 type askers struct {
 	pattern string
 	// parts are the pattern's literal parts, between its wildcards.

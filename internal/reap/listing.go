@@ -10,7 +10,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consul"
 )
 
-// listing is what one look found in Consul.
+// listing is what one scan found in Consul.
 type listing struct {
 	consul.Inventory
 	methods  []*authMethod

@@ -28,21 +28,23 @@ type authMethod struct {
 	// chosen says that --auth-method names it, so that its tokens are judged.
 	chosen bool
 
-	// keys are those that it trusts. If they could not be read, keysErr says why.
+	// keys are the keys that the method trusts. If they could not be read,
+	// keysErr says why.
 	keys    jwks.Keys
 	keysErr error
 	// keysURL is empty if the method holds a copy of its keys.
 	keysURL string
 
-	// leeway is how early, beyond Consul's default, it accepts a JWT.
+	// leeway is how early, beyond Consul's default, the method accepts a JWT.
 	leeway time.Duration
 	roles  roleRules
 	// boundNamespaces are the Consul namespaces that its namespace rules name.
 	boundNamespaces []string
 }
 
-// readAuthMethods returns the chosen auth methods that exist, and all others
-// that are for Nomad. Those others show whether another cluster uses this Consul.
+// readAuthMethods returns the chosen auth methods that exist, and every other
+// auth method for Nomad. The others show whether another cluster uses this
+// Consul.
 func readAuthMethods(ctx context.Context, client *consul.Client, chosen []string) ([]*authMethod, error) {
 	listed, err := consul.Get[[]api.ACLAuthMethodListEntry](ctx, client, "/v1/acl/auth-methods")
 	if err != nil {

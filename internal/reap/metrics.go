@@ -51,7 +51,7 @@ func NewMetrics() *Metrics {
 	m.count(nil)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) {
-		// The route is open to all, so the reason stays in the log.
+		// Anyone can call this endpoint, so the reason stays in the log.
 		if m.failing.Load() {
 			http.Error(w, "the latest pass failed; see the log", http.StatusServiceUnavailable)
 			return
@@ -68,7 +68,7 @@ func NewMetrics() *Metrics {
 	return m
 }
 
-// Record takes in the result of a pass.
+// Record updates the metrics with the result of a pass.
 func (m *Metrics) Record(report Report) {
 	failed := report.Error != ""
 	if !failed || len(report.Items) > 0 {

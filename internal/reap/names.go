@@ -27,15 +27,16 @@ const (
 
 // ask is a set of requested_by values that an allocation could have sent.
 //
-// hooks.Wanted gives the one name that is right today. Stock Nomad may have sent
-// another: it knows fewer variables, it runs names that Wanted refuses, and the
-// node and the job may have changed since. So an ask errs on the wide side.
+// hooks.Wanted gives the one name that is right today. Unmodified Nomad may
+// have sent another: it knows fewer variables, it runs names that Wanted
+// refuses, and the node and the job may have changed since. So an ask matches
+// too many names rather than too few.
 type ask struct {
 	// pattern is in lower case, since Consul ignores case in a binding.
 	pattern string
 	// tokens is how many tokens the allocation can hold under one such name.
 	tokens int
-	// doubt says why the pattern is wider than the job.
+	// doubt says why the pattern matches more names than the job has.
 	doubt string
 }
 
@@ -91,7 +92,7 @@ func reachesCreation(alloc *api.Allocation, versions []*api.Job) bool {
 func loginsOf(alloc *api.Allocation) map[string]int {
 	group, err := taskenv.Group(alloc)
 	if err != nil {
-		// This version of the job is from before the group.
+		// This version of the job does not have the group yet.
 		return nil
 	}
 	logins := map[string]int{}
@@ -142,9 +143,10 @@ func spellings(written string, alloc *api.Allocation, group *api.TaskGroup, task
 	return starts
 }
 
-// valuesOf returns the variable's value at every level that sets it. It is not
-// sure of one that the job does not set, such as the node's, which can change,
-// nor of one that refers to another, which stock Nomad expands in random order.
+// valuesOf returns the variable's value at every level that sets it. The result
+// is uncertain for a variable that the job does not set, such as one of the
+// node's, which can change. It is also uncertain for one that refers to
+// another, since unmodified Nomad expands those in random order.
 func valuesOf(variable string, alloc *api.Allocation, group *api.TaskGroup, task *api.Task) (values []string, sure bool) {
 	own := cmp.Or(task, &api.Task{})
 	for prefix, levels := range map[string][]map[string]string{"NOMAD_META_": {alloc.Job.Meta, group.Meta, own.Meta}, "": {own.Env}} {

@@ -24,7 +24,7 @@ const (
 	trustsOnlyOurs
 )
 
-// judgedMethod is an auth method, seen from this Nomad.
+// judgedMethod is an auth method whose keys were compared with this Nomad's.
 type judgedMethod struct {
 	*authMethod
 	trust trust
@@ -34,7 +34,8 @@ type judgedMethod struct {
 
 func (m *judgedMethod) trustsUs() bool { return m.trust >= trustsOthersToo }
 
-// pairing is what shows that a Nomad uses a Consul, and whether it is alone there.
+// pairing is what shows that a Nomad uses a Consul, and whether any other Nomad
+// does.
 type pairing struct {
 	methods map[string]*judgedMethod
 	// proven holds the regions that are known to use this Consul.
@@ -121,7 +122,8 @@ func (e *evidence) checkPair(methods []*judgedMethod, tokens []consul.Token) err
 		return fmt.Errorf("%w: %s; if this is the right Nomad, give its own auth methods: %s", errUnpaired, strings.Join(doubts, "; "), strings.Join(trusting, " "))
 	case len(e.proven) > 0:
 		return nil
-	// Anyone can write a stamp, so this proof lets only the stamped tokens themselves go.
+	// Anyone who can log in can write a stamp, so this proof allows removing
+	// only the stamped tokens themselves.
 	case against == 0 && slices.ContainsFunc(tokens, e.namesThisCluster):
 		return nil
 	}
@@ -157,8 +159,9 @@ func (m *judgedMethod) warning(soleCluster bool) string {
 	return ""
 }
 
-// rivals is what another Nomad cluster may hold a token for. Such a token can
-// only keep an instance, so its stamp need not be true.
+// rivals records the allocations and services for which another Nomad cluster
+// may hold a token. Such a token can only prevent an instance's removal, so a
+// false stamp does no harm.
 type rivals struct{ allocIDs, names map[string]bool }
 
 // noteRivals takes the tokens of every auth method in [pairing.notOnlyOurs].

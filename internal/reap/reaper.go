@@ -1,9 +1,11 @@
 // Package reap removes the Consul tokens and service instances that dead Nomad
 // allocations left behind.
 //
-// A pass looks at both systems twice. Each look lists Consul, asks Nomad, and
-// proves that the two belong together. Pure functions then judge each token and
-// instance. Only what is dead at both looks is removed, and a look that fails
+// A pass scans both systems twice; the code calls a scan a look. Each scan
+// lists Consul's tokens and instances, asks Nomad for its allocations, and
+// proves that this Nomad uses this Consul. Pure functions then judge each token
+// and instance, partly by its stamp: the record in a token's description of who
+// logged in. Only what is dead in both scans is removed, and a scan that fails
 // judges nothing.
 package reap
 
@@ -24,20 +26,21 @@ import (
 	"github.com/consulhook/consulhook/internal/request"
 )
 
-// Config says what a [Reaper] looks at, and how far it may go.
+// Config says what a [Reaper] examines, and how much it may remove.
 type Config struct {
 	Consul      *consul.Client
 	Nomad       *nomad.Client
 	AuthMethods []string
 	// Apply removes what is dead. Without it, a pass only reports.
 	Apply bool
-	// Grace is the time between the two looks.
+	// Grace is the time between the two scans.
 	Grace time.Duration
 	// ClockMargin is how far Consul's clock may be behind Nomad's.
 	ClockMargin time.Duration
 	// SoleCluster says that no other Nomad cluster uses this Consul.
 	SoleCluster bool
-	// MaxDeletes is for one pass, and Rate for one second. Zero lifts either.
+	// MaxDeletes limits the removals in one pass, and Rate those in one second.
+	// Zero means no limit.
 	MaxDeletes int
 	Rate       float64
 	Logger     hclog.Logger
@@ -48,7 +51,8 @@ type Reaper struct {
 	config  Config
 	log     hclog.Logger
 	limiter *rate.Limiter
-	// asks spares a look from reading again the jobs that have not changed.
+	// asks caches the names that each allocation could have asked for, so that
+	// a scan does not read unchanged jobs again.
 	asks map[allocation][]ask
 	// removals counts how often each instance was removed, to notice one that keeps coming back.
 	removals map[key]removalCount
@@ -64,14 +68,15 @@ func New(config Config) *Reaper {
 	}
 }
 
-// thing is an item, and what it takes to remove it.
+// thing is a token or an instance: its [Item] in the report, and the details
+// needed to remove it.
 type thing struct {
 	Item
 	// created is zero if it is not known.
 	created time.Time
 	place   consultoken.Place
 	onAgent bool
-	// accepted says that Consul took a request of ours to remove it.
+	// accepted says that Consul accepted one of our requests to remove it.
 	accepted bool
 	// err is from the latest such request.
 	err error
@@ -89,16 +94,16 @@ func (t *thing) settle(outcome Outcome, remark string) {
 
 func (t *thing) dead() bool { return t.Outcome == Dead }
 
-// findings is the result of a look.
+// findings is the result of a scan.
 type findings struct {
 	things    []*thing
 	undecided []NameCount
 	warnings  []string
-	// unseen is [listing.unseen]. The things that were seen can still be removed.
+	// unseen is [listing.unseen]. The items that were seen can still be removed.
 	unseen error
 }
 
-// Pass looks, waits for the grace if anything seems dead, looks again, and
+// Pass scans, waits for [Config.Grace] if anything seems dead, scans again, and
 // removes what was dead both times. The report is valid even with an error.
 func (r *Reaper) Pass(ctx context.Context) (Report, error) {
 	began := time.Now()
@@ -159,7 +164,8 @@ func (r *Reaper) lookTwice(ctx context.Context) (findings, error) {
 	return second, err
 }
 
-// checkAddresses fails at once if nothing listens at an address, where a look would keep trying.
+// checkAddresses fails at once if nothing listens at an address, where a scan
+// would keep trying.
 func (r *Reaper) checkAddresses(ctx context.Context) error {
 	if _, err := r.config.Consul.Once().Leader(ctx); request.NoConnection(err) {
 		return r.config.Consul.Explain("connecting to Consul", "", err)
@@ -170,8 +176,8 @@ func (r *Reaper) checkAddresses(ctx context.Context) error {
 	return nil
 }
 
-// look lists Consul before it asks Nomad. Nomad then already has the allocation
-// of everything in the list, however new.
+// look makes one scan. It reads Consul before Nomad, so that Nomad already
+// knows the allocation behind each listed item, however new it is.
 func (r *Reaper) look(ctx context.Context) (findings, error) {
 	listed, err := r.listConsul(ctx)
 	if err != nil {

@@ -31,14 +31,14 @@ type removalCount struct {
 	latest time.Time
 }
 
-// remover removes things of one kind.
+// remover removes items of one kind: tokens or instances.
 type remover interface {
 	remove(ctx context.Context, t *thing) error
-	// remaining lists Consul again, and says of each thing whether it is still there.
+	// remaining reads Consul's list again, and reports which items are still in it.
 	remaining(ctx context.Context, things []*thing) (map[*thing]bool, error)
 }
 
-// remove settles the outcome of every dead thing.
+// remove settles the outcome of every dead item.
 func (r *Reaper) remove(ctx context.Context, things []*thing) error {
 	instances, tokens := r.choose(things)
 	if !r.config.Apply {
@@ -63,7 +63,8 @@ func (r *Reaper) remove(ctx context.Context, things []*thing) error {
 	return err
 }
 
-// choose returns the dead things that are within the bounds. Instances come first in things.
+// choose returns the dead items that are within the limits. Its argument lists
+// instances first.
 func (r *Reaper) choose(things []*thing) (instances, tokens []*thing) {
 	maps.DeleteFunc(r.removals, func(_ key, count removalCount) bool { return time.Since(count.latest) > forgetAfter })
 	for _, t := range things {
@@ -111,7 +112,7 @@ func keepsComingBack(t *thing) string {
 	return fmt.Sprintf("it keeps coming back on %s: stop the Nomad client there that registers it, or run reap against that node's Consul agent", where)
 }
 
-// sweep removes things in rounds. Only a list can confirm a removal: Consul's
+// sweep removes items in rounds. Only a list can confirm a removal: Consul's
 // answer to a deletion may be the same whether or not it did anything.
 func (r *Reaper) sweep(ctx context.Context, things []*thing, how remover) error {
 	if len(things) == 0 {
@@ -152,7 +153,7 @@ func confirm(ctx context.Context, things []*thing, how remover) (map[*thing]bool
 	return how.remaining(lingering, things)
 }
 
-// conclude reports whether the thing is done with, for better or worse.
+// conclude reports whether the item's outcome is final, be it success or failure.
 func (r *Reaper) conclude(t *thing, remains, lastRound bool) bool {
 	if t.Kind == KindInstance && t.accepted && t.err == nil {
 		r.removals[t.key()] = removalCount{r.removals[t.key()].times + 1, time.Now()}
@@ -173,7 +174,8 @@ func (r *Reaper) conclude(t *thing, remains, lastRound bool) bool {
 	return true
 }
 
-// round asks Consul to remove each thing. It returns the error that made it give up early.
+// round asks Consul to remove each item. It returns the error that made it give
+// up early.
 func (r *Reaper) round(ctx context.Context, things []*thing, how remover) error {
 	progress := newProgress(r.log, "removing "+string(things[0].Kind)+"s", len(things))
 	var failuresInARow atomic.Int64

@@ -11,7 +11,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consul"
 )
 
-// namespacesOf returns the Consul namespaces that the things are in. Without
+// namespacesOf returns the Consul namespaces that the items are in. Without
 // Consul Enterprise, that is one empty name.
 func namespacesOf(things []*thing) (names []string) {
 	for _, t := range things {
@@ -40,7 +40,8 @@ func (r tokenRemover) remove(ctx context.Context, t *thing) error {
 	case consultoken.CausePermissionDenied:
 		return fatalError{err}
 	case consultoken.CauseTokenNotFound:
-		// Newer Consul says this of a token that is gone, and also when ours is.
+		// Newer Consul gives this answer if the token to delete is gone, and
+		// also if our own token is.
 		if _, own := r.client.Self(ctx); consul.Classify(own) == consultoken.CauseTokenNotFound {
 			return fatalError{err}
 		}
@@ -71,7 +72,8 @@ type instanceRemover struct{ client *consul.Client }
 
 func (r instanceRemover) remove(ctx context.Context, t *thing) error {
 	if t.onAgent {
-		// The agent would put back what only the catalog had lost.
+		// The agent would register again an instance that was removed only from
+		// the catalog.
 		if done, err := r.removeFromAgent(ctx, t); done || err != nil {
 			return err
 		}
@@ -101,7 +103,8 @@ func (r instanceRemover) removeFromAgent(ctx context.Context, t *thing) (done bo
 
 // remaining also notes whether the agent now holds each instance, for the next round.
 func (r instanceRemover) remaining(ctx context.Context, things []*thing) (map[*thing]bool, error) {
-	// A list that has come to be filtered would pass for a confirmation.
+	// If our token has lost a permission, a filtered list would look like a
+	// confirmed removal.
 	if err := r.client.CheckFullView(ctx); err != nil {
 		return nil, err
 	}

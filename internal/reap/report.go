@@ -20,7 +20,7 @@ const (
 	Kept Outcome = "kept"
 	// Suspected may be dead, but that is not proved.
 	Suspected Outcome = "suspected"
-	// Dead would be removed by a pass that applies.
+	// Dead would be removed with [Config.Apply].
 	Dead Outcome = "dead"
 	// Deferred is dead, and left for a later pass.
 	Deferred Outcome = "deferred"
@@ -53,11 +53,13 @@ type Item struct {
 	AgeSeconds *int64  `json:"age_seconds,omitempty"`
 	Outcome    Outcome `json:"outcome"`
 	Reason     string  `json:"reason"`
-	// MaybeInUse marks a token of stock Nomad that a live allocation may hold. Only its [NameCount] says more.
+	// MaybeInUse marks a token from unmodified Nomad that a live allocation may
+	// hold. Such tokens can only be counted; see [NameCount].
 	MaybeInUse bool `json:"-"`
 }
 
-// NameCount counts stock Nomad's tokens of one name that reap cannot decide on.
+// NameCount counts the suspected tokens of one name that came from unmodified
+// Nomad.
 type NameCount struct {
 	Name   string `json:"name"`
 	Tokens int    `json:"tokens"`
@@ -72,7 +74,7 @@ type Report struct {
 	// Time is when the pass began.
 	Time  time.Time `json:"time"`
 	Apply bool      `json:"apply"`
-	// Items is empty if a look failed.
+	// Items is empty if a scan failed.
 	Items     []Item          `json:"items"`
 	Summary   map[Outcome]int `json:"summary"`
 	Undecided []NameCount     `json:"undecided"`

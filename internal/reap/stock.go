@@ -9,7 +9,8 @@ import (
 	"github.com/consulhook/consulhook/internal/consul"
 )
 
-// isStock reports whether the stamp is stock Nomad's: a name, and from 2.0.5 a node.
+// isStock reports whether the token came from stock (unmodified) Nomad, whose
+// stamp holds only a name and, from 2.0.5, a node.
 func isStock(token consul.Token) bool {
 	s := token.Stamp
 	return s.AllocID+s.JobID+s.Namespace+s.Region+s.Identity+s.KeyID == "" &&

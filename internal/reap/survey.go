@@ -17,12 +17,13 @@ import (
 	"github.com/consulhook/consulhook/internal/request"
 )
 
-// survey gathers the evidence for one look. It asks only what Consul's listing makes necessary.
+// survey gathers the evidence for one scan. It asks only what Consul's listing
+// makes necessary.
 type survey struct {
 	consul *consul.Client
 	nomad  *nomad.Client
 	log    hclog.Logger
-	// asks holds an earlier look's answers at the start, and this one's at the end.
+	// asks holds an earlier scan's answers at the start, and this one's at the end.
 	asks map[allocation][]ask
 
 	mu sync.Mutex
@@ -98,7 +99,8 @@ func (s *survey) unlisted(allocID string) bool {
 	return allocID != "" && !known
 }
 
-// readInstanceProofs reads what it takes to tell whose an instance is, once Nomad has forgotten its allocation.
+// readInstanceProofs reads what is needed to tell which cluster an instance
+// belongs to, once Nomad has forgotten its allocation.
 func (s *survey) readInstanceProofs(ctx context.Context) error {
 	tokens, err := s.consul.LoginTokens(ctx, s.notOnlyOurs())
 	if err != nil {
@@ -166,7 +168,8 @@ func (s *survey) askAbout(ctx context.Context, id string) error {
 	return nil
 }
 
-// readNames finds out which names the live allocations could have asked stock Nomad for.
+// readNames finds out which names the live allocations could have logged in
+// with under unmodified Nomad.
 func (s *survey) readNames(ctx context.Context) error {
 	live := slices.DeleteFunc(slices.Collect(maps.Values(s.allocs)), func(a allocation) bool { return a.terminal() })
 	current := make(map[allocation][]ask, len(live))

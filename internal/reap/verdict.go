@@ -14,7 +14,7 @@ import (
 	"github.com/consulhook/consulhook/internal/jwks"
 )
 
-// allocation is the part of an allocation that a look needs.
+// allocation is the part of an allocation that a scan needs.
 type allocation struct {
 	ID, Namespace, JobID, NodeID string
 	ClientStatus                 string
@@ -33,8 +33,9 @@ func (a *allocation) terminal() bool {
 	return a.ClientStatus == api.AllocClientStatusComplete || a.ClientStatus == api.AllocClientStatusFailed || a.ClientStatus == api.AllocClientStatusLost
 }
 
-// evidence is all that one look knows. Its methods make no request. Whatever it
-// leaves out counts as doubt, so its zero value finds nothing dead.
+// evidence is all that one scan has learned. Its methods make no request.
+// Anything missing from it counts as doubt, so its zero value finds nothing
+// dead.
 type evidence struct {
 	soleCluster bool
 	margin      time.Duration
@@ -151,7 +152,8 @@ func (e *evidence) judgeToken(token consul.Token) verdict {
 	return e.judgeAllocation(token.Stamp.AllocID, e.ownerOfToken(token))
 }
 
-// owner says whether a thing is this cluster's, and on what evidence.
+// owner says whether a token or an instance belongs to this cluster, and on
+// what evidence.
 type owner struct {
 	ours     bool
 	evidence string
@@ -209,8 +211,9 @@ func (e *evidence) judgeAllocation(id string, owner owner) verdict {
 	return verdict{outcome: Dead, reason: "Nomad does not know its allocation, and " + owner.evidence}
 }
 
-// atBothLooks leaves dead only what was dead before the grace and after it. It
-// returns the things of the second look, and the dead ones that have gone since the first.
+// atBothLooks keeps the outcome Dead only for what was dead in both scans. It
+// returns the items of the second scan, and the dead items that have
+// disappeared since the first.
 func atBothLooks(first, second []*thing) []*thing {
 	deadBefore := map[key]bool{}
 	for _, t := range first {

@@ -26,7 +26,7 @@ type Pacer struct {
 // Do waits for the request's turn, and sends it.
 func (p *Pacer) Do(ctx context.Context, classify func(error) consultoken.Cause, send func() error) error {
 	queued := time.Now()
-	// If ctx ends, send fails at once, in its own words.
+	// If ctx ends, send fails at once, with its own error.
 	_ = Sleep(ctx, p.reserve(queued))
 	err := send()
 	p.adjust(queued, classify(err) == consultoken.CauseRateLimited)

@@ -104,6 +104,6 @@ func ForEach[T any](ctx context.Context, items []T, do func(context.Context, T) 
 		}
 		group.Go(func() error { return do(running, item) })
 	}
-	// Work that was skipped must never pass for work that was done.
+	// Work that was skipped must never be taken for work that was done.
 	return cmp.Or(group.Wait(), context.Cause(ctx))
 }

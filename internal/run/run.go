@@ -1,4 +1,4 @@
-// Package run drives the hook for one allocation of a stock Nomad client,
+// Package run drives the hook for one allocation of an unmodified Nomad client,
 // from outside that client.
 package run
 
@@ -20,7 +20,7 @@ import (
 	"github.com/consulhook/consulhook/internal/tokendir"
 )
 
-// exitWait is how long a process that was asked to leave waits for its logouts.
+// exitWait is how long a process that was asked to exit waits for its logouts.
 const exitWait = 20 * time.Second
 
 // Options say what to follow, and how.
@@ -168,8 +168,8 @@ func (f *follower) leave(ctx context.Context, fate fate, failed bool) error {
 	return errors.Join(err, f.files.Sync(nil), f.drain(ctx, fate == running || f.Once))
 }
 
-// drain waits until nothing is owed: for as long as it takes, unless the process
-// is in a hurry or is asked to leave.
+// drain waits until every logout is done. It has no time limit, unless the
+// process is exiting or is asked to.
 func (f *follower) drain(ctx context.Context, hurry bool) error {
 	if !hurry && (f.node.Drain(ctx) == nil || f.StateDir != "") {
 		return nil

@@ -16,7 +16,8 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// exercise uses each token as its workload would, and as it must not be able to.
+// exercise uses each token as its workload would, and also tries a use that
+// Consul must deny.
 func (s *stage) exercise(ctx context.Context, workloads []Workload) {
 	var trials errgroup.Group
 	trials.SetLimit(4)
@@ -82,7 +83,7 @@ func (s *stage) awaitInCatalog(ctx context.Context, w *Workload) error {
 func (s *stage) countLeftovers(ctx context.Context, report *Report) error {
 	wait, cancel := context.WithTimeout(ctx, settleTimeout)
 	defer cancel()
-	_ = s.node.Drain(wait) // What is still owed is counted below.
+	_ = s.node.Drain(wait) // Tokens that are not yet logged out are counted below.
 
 	tokens, err := consul.Get[[]api.ACLTokenListEntry](ctx, s.admin, "/v1/acl/tokens")
 	if err != nil {

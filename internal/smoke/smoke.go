@@ -120,7 +120,7 @@ func (s *stage) prepare(ctx context.Context, job jobplan.Result, log hclog.Logge
 	if s.admin, err = consul.New(s.consul.Config(s.consul.Management), request.Retry{}); err != nil {
 		return err
 	}
-	// The one Consul plays every cluster that the job names.
+	// The one Consul stands in for every cluster that the job names.
 	clusters := map[string]hooks.Cluster{}
 	for _, group := range job.Groups {
 		for _, login := range group.Logins {
@@ -169,7 +169,7 @@ func workloadsOf(group jobplan.Group, tokens []consultoken.Token, loginErr error
 	for i, login := range group.Logins {
 		w := Workload{Group: group.Alloc.TaskGroup, Kind: login.Kind, Task: login.Task, Workload: login.Workload, Name: login.Name}
 		w.token, w.LoggedIn = byKey[login.Key()]
-		// Nomad lets two services share an ID. Here each has to prove itself.
+		// Nomad lets two services share an ID. Here each must be tested on its own.
 		w.instance = fmt.Sprintf("_nomad-task-%s-%d", group.Alloc.ID, i)
 		if blamed && culprit.Key != login.Key() {
 			w.Error = fmt.Sprintf("the allocation did not start, because %s got no token", culprit.Key)

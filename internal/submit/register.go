@@ -161,7 +161,8 @@ func (r *registration) settleName(service *api.Service, unnamed, group, task str
 	return nil
 }
 
-// checkProviders keeps a misspelt provider from passing for "wants no token".
+// checkProviders keeps a misspelt provider from being taken for a service that
+// needs no token.
 func checkProviders(group *api.TaskGroup) error {
 	services := slices.Clone(group.Services)
 	for _, task := range group.Tasks {

@@ -74,7 +74,7 @@ func (c *child) hasExited() bool {
 }
 
 func (c *child) signal(signal os.Signal) {
-	_ = c.cmd.Process.Signal(signal) // It fails if the process has ended, which exited tells.
+	_ = c.cmd.Process.Signal(signal) // It fails only if the process has ended, and exited reports that.
 }
 
 // exitCode is for a child that has exited.

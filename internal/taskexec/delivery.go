@@ -23,7 +23,8 @@ type delivery struct {
 	// file is absolute, or empty for the environment.
 	file    string
 	written bool
-	// inherited holds no token. variables name where one goes.
+	// inherited is the environment without any token. variables are the names
+	// to set for one.
 	inherited []string
 	variables []string
 }

@@ -89,7 +89,8 @@ func (i *identity) read() (consultoken.Secret, widmgr.Claims, error) {
 // JWT implements [consultoken.JWTSource].
 func (i *identity) JWT(context.Context, consultoken.Key) (consultoken.Secret, error) {
 	secret, claims, err := i.read()
-	// The stamp would name the wrong allocation, and reap would take a live token.
+	// The token's description would name the wrong allocation, and reap would
+	// delete a live token.
 	if err == nil && claims.AllocID != i.claims.AllocID {
 		return consultoken.Secret{}, fmt.Errorf("%s is now for allocation %q, not %q; start consulhook again to use it", i.path, claims.AllocID, i.claims.AllocID)
 	}
@@ -110,7 +111,8 @@ func (i *identity) spec(authMethod string) consultoken.Spec {
 	if parts := strings.Split(i.claims.Subject, ":"); len(parts) >= subjectParts {
 		spec.Stamp.Region, spec.Identity = parts[0], parts[len(parts)-1]
 	}
-	// A stamp with nothing but a name is stock Nomad's, which reap may remove while we run.
+	// A description with nothing but a name looks like unmodified Nomad's, so
+	// reap might delete the token while we run.
 	spec.Identity = cmp.Or(spec.Identity, i.variable, filepath.Base(i.path))
 	return spec
 }

@@ -2,7 +2,8 @@ package taskexec
 
 import "syscall"
 
-// dieWithParent lets a kill -9 pass through, as every other signal does.
+// dieWithParent makes a kill -9 of this process reach the command, as every
+// other signal does.
 func dieWithParent(attributes *syscall.SysProcAttr) *syscall.SysProcAttr {
 	attributes.Pdeathsig = syscall.SIGKILL
 	return attributes

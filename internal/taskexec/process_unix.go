@@ -69,7 +69,8 @@ func (c *child) hasSurvivors() bool {
 	if !c.cmd.SysProcAttr.Setpgid {
 		return false
 	}
-	// As a container's first process, we inherit them and must collect the dead.
+	// As a container's first process, we inherit those processes and must wait
+	// for the ones that have exited.
 	for collected := 1; collected > 0; {
 		collected, _ = syscall.Wait4(-c.cmd.Process.Pid, nil, syscall.WNOHANG, nil)
 	}

@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	// slowLogin is when to say why the command has not started.
+	// slowLogin is how long a login may take before we log why the command has
+	// not started.
 	slowLogin = 3 * time.Second
 	// gonePoll is how often a restart looks for the last of the old processes.
 	gonePoll      = 10 * time.Millisecond
@@ -152,8 +153,8 @@ func (s *supervisor) watch(command *child, current consultoken.Token) (next hand
 	}
 }
 
-// overlap is how long to leave a replaced token valid. One without a TTL is
-// replaced only when it is gone, and gets none.
+// overlap is how long to leave a replaced token valid. A token without a TTL is
+// replaced only after it was deleted, so it gets no overlap.
 func (s *supervisor) overlap(old consultoken.Token) time.Duration {
 	remaining := time.Until(old.Expires)
 	if s.options.TokenFile == "" {
@@ -187,7 +188,7 @@ func (s *supervisor) stopForRestart(command *child) bool {
 	}
 }
 
-// forward reports whether it was for us to pass the signal on.
+// forward reports whether this process was responsible for passing the signal on.
 func (s *supervisor) forward(command *child, caught os.Signal) bool {
 	// SIGPIPE is about our own log or connection.
 	if caught == syscall.SIGPIPE || s.terminal.delivered(caught) {

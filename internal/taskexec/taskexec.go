@@ -17,7 +17,8 @@ import (
 	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
-// revokeWait outlasts an election in Consul. There is no ledger, so no later chance.
+// revokeWait is longer than a leader election in Consul. exec does not record
+// its token on disk, so it cannot retry the logout later.
 const revokeWait = 10 * time.Second
 
 // Options say what to run, and how to give it its tokens.
@@ -42,9 +43,9 @@ type Options struct {
 }
 
 // Run runs the command to its end, and returns the code to exit with. It takes
-// over this process's signals, standard streams and environment for good: a late
-// signal must not end the process with another code. A command that cannot be
-// started gives a [StartError].
+// over this process's signals, standard streams and environment, and never
+// gives them back: a late signal must not end the process with another code. A
+// command that cannot be started gives a [StartError].
 func Run(options Options) (int, error) {
 	if _, err := exec.LookPath(options.Command[0]); err != nil {
 		return 0, &StartError{options.Command[0], err}

@@ -38,7 +38,7 @@ func read(path string) (string, error) {
 	return ReadFrom(file)
 }
 
-// ReadFrom is [Read] for a stream. Its errors name nothing.
+// ReadFrom is [Read] for a stream. Its errors do not name a file.
 func ReadFrom(stream io.Reader) (string, error) {
 	raw, err := io.ReadAll(io.LimitReader(stream, MaxBytes+1))
 	if err != nil {
