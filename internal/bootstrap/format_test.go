@@ -89,8 +89,8 @@ func TestSecretsThatDoNotOpen(t *testing.T) {
 	sealed := content(t, "testdata/secret.age")
 	for want, files := range map[string][2]string{
 		"does not match any of its recipients": {"testdata/secret.age", tempFile(t, other.String())},
-		"damaged":                {tempFile(t, sealed[:len(sealed)/2]), "testdata/age.key"},
-		"on one line":            {tempFile(t, "AccessorID: x\nSecretID: "+fixtureSecret), ""},
+		"damaged":                              {tempFile(t, sealed[:len(sealed)/2]), "testdata/age.key"},
+		"on one line":                          {tempFile(t, "AccessorID: x\nSecretID: "+fixtureSecret), ""},
 	} {
 		_, err := readFixture(t, files[0], files[1])
 		must.ErrorContains(t, err, want)
