@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -21,15 +20,8 @@ import (
 // copyKeysUnit returns the arguments of the shipped unit's command.
 func copyKeysUnit(t *testing.T) []string {
 	t.Helper()
-	unit := bootstrapRead(t, "../../examples/systemd/consulhook-copy-keys.service")
-	setting := func(pattern string) string {
-		match := regexp.MustCompile("(?m)^" + pattern).FindStringSubmatch(unit)
-		must.Len(t, 2, match, must.Sprint(pattern))
-		return match[1]
-	}
-	return strings.Fields(os.Expand(setting("ExecStart=/usr/bin/consulhook (.+)"), func(name string) string {
-		return setting("Environment=" + name + "=(.+)")
-	}))
+	_, command := readUnit(t, "../../examples/systemd/consulhook-copy-keys.service", strings.NewReplacer("/etc/consulhook/copy-keys.env", os.DevNull))
+	return command[1:]
 }
 
 func withoutVariable(env []string, name string) []string {
