@@ -117,7 +117,7 @@ func doctorJobCases() []doctorCase {
 		{system: job, level: fault, code: doctor.NameRefused, says: []string{"NOMAD_META_tire", "NOMAD_META_tier"},
 			cause: given(doctorJob{group: `service { name = "web-${NOMAD_META_tire}" }`})},
 		{system: job, level: warning, code: doctor.PlanWarning, says: []string{"DNS cannot look up"}, cause: given(doctorJob{group: "meta { db = \"a_b\" }\n" + `service { name = "${NOMAD_META_db}" }`})},
-		{system: job, level: warning, code: doctor.InterpolatedName, says: []string{"stock Nomad", "agent's token", `service "web-blue" { policy = "write" }`},
+		{system: job, level: warning, code: doctor.InterpolatedName, says: []string{"unmodified Nomad", "agent's token", `service "web-blue" { policy = "write" }`},
 			cause: given(doctorJob{group: `service { name = "web-${NOMAD_META_tier}" }`})},
 		{name: "nothing wants one", system: job, level: info, code: doctor.LoginNotMade, cause: given(doctorJob{})},
 		{name: "no default identity", system: job, level: warning, code: doctor.LoginNotMade, says: []string{`task "t"`, "task_identity"},

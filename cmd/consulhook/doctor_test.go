@@ -222,7 +222,7 @@ func (c doctorCase) run(r *doctorRun) {
 	}
 	if shared := consultoken.Cause(c.code).Explain(); shared.Why != "" && c.system != doctor.Nomad {
 		must.StrContains(t, found.Message, shared.Why)
-		must.True(t, strings.Contains(found.Fix, shared.Fix) || strings.HasPrefix(found.Fix, "Consul can show no client certificate"), must.Sprint(found.Fix))
+		must.True(t, strings.Contains(found.Fix, shared.Fix) || strings.HasPrefix(found.Fix, "Consul cannot present a client certificate"), must.Sprint(found.Fix))
 	}
 	if c.then != nil {
 		c.then(r, found, all)

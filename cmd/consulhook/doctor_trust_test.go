@@ -143,7 +143,7 @@ func doctorTrustCases() []doctorCase {
 			}},
 		{name: "an idle one", system: consul, level: warning, code: doctor.ClaimMappings, says: []string{`"nomad_job"`},
 			cause: doctorTrusting(func(m *doctorMethod) { m.config.ClaimMappings["nomad_job"] = "job" })},
-		{system: consul, level: warning, code: doctor.MaxTokenTTL, says: []string{"1h0m0s", "stock Nomad"},
+		{system: consul, level: warning, code: doctor.MaxTokenTTL, says: []string{"1h0m0s", "unmodified Nomad"},
 			cause: doctorTrusting(func(m *doctorMethod) { m.ttl = time.Hour }),
 			then: func(r *doctorRun, found doctor.Finding, _ doctorFindings) {
 				saved, commands := filepath.Join(r.t.TempDir(), "method.json"), strings.Split(found.Fix, "`")
@@ -160,7 +160,7 @@ func doctorTrustCases() []doctorCase {
 			m.rules = append(m.rules, again)
 		})},
 		{system: doctor.Nomad, level: warning, code: doctor.NoDefaultIdentity, says: []string{"service_identity"}, cause: (*doctorRun).useStrictNomad},
-		{name: "a client agent", system: doctor.Nomad, level: info, code: doctor.NotChecked, says: []string{"no server"},
+		{name: "a client agent", system: doctor.Nomad, level: info, code: doctor.NotChecked, says: []string{"not a server"},
 			cause: func(r *doctorRun) { r.rewriteAgent(doctor.Nomad, `"Enabled":true`, `"Enabled":false`) }},
 
 		{system: consul, level: info, code: doctor.Leftovers, says: []string{"2 login tokens and 1 service instance,"}, cause: func(r *doctorRun) {

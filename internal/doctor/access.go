@@ -17,7 +17,7 @@ import (
 	"github.com/consulhook/consulhook/internal/nomad"
 )
 
-// Use is a job that a token may be meant for.
+// Use is a purpose that a token may be meant for.
 type Use string
 
 // The uses.
@@ -101,7 +101,8 @@ func (n *nomadSide) checkReads(ctx context.Context) []Finding {
 	return n.reads(allowed, denied, fix)
 }
 
-// reads also reports a missing token, which is an error unless anonymous requests get somewhere.
+// reads also reports a missing token, which is an error unless anonymous
+// requests may read something.
 func (s *side) reads(allowed, denied []string, fix string) []Finding {
 	var findings []Finding
 	who := "the token"
@@ -169,9 +170,9 @@ func (n *nomadSide) checkUses(ctx context.Context, uses []Use) []Finding {
 }
 
 func (s *side) allowedFor(use Use) Finding {
-	return s.system.found(Info, UseAllowed, fmt.Sprintf("the token in %s will do for use as %s", s.credential.source, use), NoFix)
+	return s.system.found(Info, UseAllowed, fmt.Sprintf("the token in %s has the permissions for use as %s", s.credential.source, use), NoFix)
 }
 
 func (s *side) refusedFor(use Use, why, fix string) Finding {
-	return s.system.found(Error, UseRefused, fmt.Sprintf("the token in %s will not do for use as %s: %s", s.credential.source, use, why), fix)
+	return s.system.found(Error, UseRefused, fmt.Sprintf("the token in %s cannot be used as %s: %s", s.credential.source, use, why), fix)
 }

@@ -129,7 +129,7 @@ func (a *allocation) leaveOut(err error) (removed bool) {
 	finding := nameRefused(refusal.Error())
 	switch {
 	case (*services)[i].Identity.Name == standIn:
-		finding = Job.notChecked(refusal.Error(), "that service in the catalog", "write its name out")
+		finding = Job.notChecked(refusal.Error(), "that service in the catalog", "write its name without variables")
 	// It was added in place, and Nomad may have registered it with the agent's token.
 	case a.live():
 		finding.Level = Warning
@@ -138,7 +138,7 @@ func (a *allocation) leaveOut(err error) (removed bool) {
 	return true
 }
 
-// name makes a finding this allocation's.
+// name marks a finding as being about this allocation.
 func (a *allocation) name(finding Finding) Finding {
 	finding.Allocation = a.ID
 	return finding.about(fmt.Sprintf("allocation %s (%s)", a.ID, a.Name))
@@ -154,7 +154,8 @@ func holdsTokens(clientStatus string, tasks map[string]*api.TaskState) bool {
 	return clientStatus == api.AllocClientStatusRunning || clientStatus == api.AllocClientStatusPending && isSetUp(tasks)
 }
 
-// isSetUp reports whether a task has got further than being received, which it does after the logins.
+// isSetUp reports whether a task has an event after "Received", which happens
+// only after the logins.
 func isSetUp(tasks map[string]*api.TaskState) bool { return !loginWindow(0, tasks).end.IsZero() }
 
 func (a *allocation) live() bool {

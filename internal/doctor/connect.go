@@ -40,7 +40,7 @@ func (c *checker) checkConnect(ctx context.Context, connect *api.ConsulConnect, 
 		switch {
 		case upstream == nil || !token.leaves(upstream.Datacenter):
 		case len(taskenv.References(upstream.Datacenter)) > 0:
-			findings = append(findings, Job.notChecked("its datacenter is interpolated", fmt.Sprintf("upstream %q", upstream.DestinationName), "write the datacenter out"))
+			findings = append(findings, Job.notChecked("its datacenter is interpolated", fmt.Sprintf("upstream %q", upstream.DestinationName), "write the datacenter without variables"))
 		default:
 			findings = append(findings, c.checkRemote(ctx, token, upstream.Datacenter, fmt.Sprintf("upstream %q", upstream.DestinationName),
 				[]jobtemplate.Need{{Resource: "service", Name: upstream.DestinationName, Access: "read"}, {Resource: "node", Access: "read", Prefix: true}}))
@@ -95,6 +95,6 @@ func (c *checker) checkConnectToken(group *api.TaskGroup) []Finding {
 		return nil
 	}
 	return []Finding{Job.found(Error, ConnectNoToken,
-		"the Nomad agent has no Consul token in its own settings, so it gives this service's Connect task none, even after a good login",
+		"the Nomad agent has no Consul token in its own settings, so it does not give this service's Connect task a token, even after a successful login",
 		"set token in the consul block of every Nomad client, and restart them; CONSUL_HTTP_TOKEN_FILE and the Consul agent's default token do not count").about(subject)}
 }

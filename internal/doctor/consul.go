@@ -74,7 +74,7 @@ func (c *consulSide) examine(ctx context.Context) []Finding {
 			return append(findings, c.failure("asking about the ACLs", err))
 		}
 	}
-	c.datacenters, _ = consul.Get[[]string](ctx, c.client, "/v1/catalog/datacenters") // Without them, nothing is taken for remote.
+	c.datacenters, _ = consul.Get[[]string](ctx, c.client, "/v1/catalog/datacenters") // If the datacenters are not known, none is treated as remote.
 	if !c.accepted() {
 		return findings
 	}

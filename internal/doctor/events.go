@@ -70,7 +70,7 @@ func (f failedLogin) finding() Finding {
 		explanation.Fix += ", or raise timeout in Nomad's consul block"
 	}
 	if explanation.Fix += "; then run the job again"; f.cause.Temporary() {
-		explanation.Fix += "; stock Nomad tries a login once, while `consulhook proxy` retries it"
+		explanation.Fix += "; unmodified Nomad tries a login once, while `consulhook proxy` retries it"
 	}
 	return Job.found(Error, LoginFailed, fmt.Sprintf("the login of %s %q failed (%s): %s: %.400q", f.kind, f.workload, f.cause, explanation.Why, f.text), explanation.Fix)
 }
@@ -108,7 +108,7 @@ func (l *look) explainSetup(a *allocation, event string) (findings []Finding) {
 	case len(findings) > 0 || !strings.Contains(event, `hook "consul" failed`):
 	case strings.Contains(event, "signed identity"):
 		findings = append(findings, Job.found(Error, RestartUnsafe,
-			fmt.Sprintf("Nomad killed it for want of a signed identity, as it does at a client's restart if a service was added or renamed in place: %.400q", event),
+			fmt.Sprintf("Nomad killed it because a signed identity was missing, which happens at a client's restart if a service was added or renamed in place: %.400q", event),
 			"let Nomad replace it, or run the job again; from now on, replace an allocation after such an update"))
 	default:
 		findings = append(findings, Job.found(Error, LoginFailed, fmt.Sprintf("its Consul hook failed: %.800q", event), "remove the cause that the event names, then run the job again"))

@@ -105,7 +105,8 @@ func (s *side) wrongScheme(err error) (Finding, bool) {
 	return s.system.found(Error, WrongScheme, fmt.Sprintf("%s was used for %s, but that port speaks %s", used, s.endpoint, spoken), fix), true
 }
 
-// unchecked explains why a check was not made. A permission that the token lacks is no fault.
+// unchecked explains why a check was not made. A permission that the token
+// lacks does not count as a fault.
 func (s *side) unchecked(what, permission string, err error) Finding {
 	if !s.system.denied(err) {
 		return s.failure("checking "+what, err)

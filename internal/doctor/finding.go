@@ -138,7 +138,8 @@ func (s System) notChecked(why, what, how string) Finding {
 	return s.found(Info, NotChecked, fmt.Sprintf("not checked, as %s: %s", why, what), "to check that too, "+how)
 }
 
-// explained words a finding as the hook words its error, with the evidence added.
+// explained gives a finding the same text as the hook's error for that cause,
+// with the evidence added.
 func (s System) explained(level Level, cause consultoken.Cause, evidence string) Finding {
 	explanation := s.explain(cause)
 	return s.found(level, Code(cause), explanation.Why+": "+evidence, explanation.Fix)

@@ -24,7 +24,8 @@ type agentView struct {
 	own, listed map[string][]*api.HealthCheck
 }
 
-// filtered forgives an answer that shows only what the token may read. What is absent is asked about by name.
+// filtered accepts an answer that shows only what the token may read. Anything
+// missing from it is then requested by name.
 func filtered(err error) error {
 	if errors.Is(err, consul.ErrFiltered) {
 		return nil
@@ -128,7 +129,8 @@ func (l *look) checkInstances(ctx context.Context, a *allocation, agent *agentVi
 }
 
 // instances returns the IDs of the service and of its sidecar. A template can
-// change an interpolated name, so such a service takes an instance that is no other's.
+// change an interpolated name, so such a service takes an instance that no
+// other service has claimed.
 func (w *workload) instances(listed []*instance) []string {
 	id := w.Instance
 	if w.Name != w.Workload && !slices.ContainsFunc(listed, func(i *instance) bool { return i.ID == id }) {

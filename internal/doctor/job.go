@@ -250,7 +250,7 @@ func noLogin(kind widmgr.Kind) Finding {
 
 func interpolated(login hooks.Login) Finding {
 	return Job.found(Warning, InterpolatedName,
-		fmt.Sprintf("its name %q is interpolated, so stock Nomad registers it with the agent's token in place of its own", login.Workload),
+		fmt.Sprintf("its name %q is interpolated, so unmodified Nomad registers it with the agent's token in place of its own", login.Workload),
 		fmt.Sprintf("put `consulhook proxy` between Nomad and Consul, or give the Nomad clients' Consul token `service %q { policy = \"write\" }`, "+
-			"or write the name out, if need be through an HCL variable", login.Name))
+			"or write the name without runtime variables, if need be through an HCL variable", login.Name))
 }

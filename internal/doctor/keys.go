@@ -36,7 +36,7 @@ func (m *method) refreshKeys() string {
 
 // clientCertificateFix is for keys that Nomad serves only to callers with a certificate, which Consul never shows.
 func clientCertificateFix(bootstrapFlag string) string {
-	return fmt.Sprintf("Consul can show no client certificate, so either give it a copy of the keys with `consulhook bootstrap --copy-keys%s`, "+
+	return fmt.Sprintf("Consul cannot present a client certificate, so either give it a copy of the keys with `consulhook bootstrap --copy-keys%s`, "+
 		"or set verify_https_client = false in Nomad's tls block, or serve %s through a proxy that asks for none", bootstrapFlag, jwks.Path)
 }
 

@@ -11,7 +11,8 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// countLeftovers does not ask Nomad which are dead: that takes reap two looks and a grace period.
+// countLeftovers does not ask Nomad which tokens and instances are dead: reap
+// needs two scans and a grace period for that.
 func (c *consulSide) countLeftovers(ctx context.Context, methods map[widmgr.Kind]string) []Finding {
 	if !c.accepted() || c.holder.standing == aclsOff {
 		return nil

@@ -60,7 +60,8 @@ func (c *checker) checkLive(ctx context.Context, options Options) []Finding {
 	return findings
 }
 
-// unlisted is an error even if it is only a permission that lacks, since nothing was checked.
+// unlisted is an error even if only a permission is missing, since nothing was
+// checked.
 func (c *checker) unlisted(err error) Finding {
 	finding := c.nomad.unchecked("the allocations", "read-job", err)
 	finding.Level = Error
@@ -162,7 +163,7 @@ func (l *look) observeOne(ctx context.Context, a *allocation, agent *agentView) 
 	return seen
 }
 
-// confirm looks again at the allocations that have a fault which may pass by itself.
+// confirm reads again the allocations whose fault may be temporary.
 func (l *look) confirm(ctx context.Context, seen []observation) ([]observation, error) {
 	suspected, suspects := map[[3]string]bool{}, map[string]bool{}
 	for _, o := range seen {

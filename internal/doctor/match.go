@@ -13,9 +13,10 @@ import (
 	"github.com/consulhook/consulhook/internal/nomad"
 )
 
-// Stock Nomad writes only the workload's name into a token. To tell whose a token
-// is, this file uses its time: an allocation logs in after its client has received
-// it, and before anything else happens to its tasks.
+// Stock (unmodified) Nomad writes only the workload's name into a token. To
+// tell which allocation a token belongs to, this file uses its creation time:
+// an allocation logs in after its client has received it, and before anything
+// else happens to its tasks.
 
 // loginToken is a token that a login gave.
 type loginToken struct {
@@ -69,7 +70,7 @@ const (
 	maxDoubtfulSkew = time.Minute
 )
 
-// loss is some tokens that are gone.
+// loss describes tokens that are gone.
 type loss struct {
 	count int
 	// among are the workloads whose tokens they may be. If there are as many as count, each has lost its own.
@@ -177,8 +178,9 @@ func shareOut(claims []claim, tokens []*loginToken, skew time.Duration) map[*log
 	return owners
 }
 
-// spreadLoss records that a claim went without. The loser may as well be any
-// claim whose token would have fitted this one, and so on from there.
+// spreadLoss records that a claim got no token. The token that is really gone
+// may instead be that of any claim whose token would have fitted this one, and
+// so on from there.
 func (c claim) spreadLoss(tokens []*loginToken, owners map[*loginToken]claim, skew time.Duration) {
 	own := &loss{count: 1, among: []*workload{c.workload}}
 	c.loss = own

@@ -160,7 +160,8 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 	return holder{}, err
 }
 
-// identifyWorkload asks again, since a workload identity is valid but no token.
+// identifyWorkload asks again, since a workload identity is valid but is not an
+// ACL token.
 func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Secret) (holder, error) {
 	claims, ok := widmgr.NewJWT(secret.Reveal()).UnverifiedClaims()
 	if !ok {
@@ -207,11 +208,11 @@ func (n *nomadSide) readAgent(ctx context.Context) []Finding {
 	case block == nil:
 		return findings
 	case !n.agent.Server.Enabled:
-		return append(findings, Nomad.notChecked("the agent is no server", "the default identities", "set NOMAD_ADDR to a server's address"))
+		return append(findings, Nomad.notChecked("the agent is not a server", "the default identities", "set NOMAD_ADDR to a server's address"))
 	case n.signs.region != n.agent.Region:
 		return append(findings, Nomad.notChecked("the agent is not in NOMAD_REGION", "the default identities", "set NOMAD_ADDR to a server of that region"))
 	case !n.agent.Client.Enabled:
-		findings = append(findings, Nomad.notChecked("the agent is no client", "the clients' Consul address, timeout and auth method names", "run doctor on a client, against its agent"))
+		findings = append(findings, Nomad.notChecked("the agent is not a client", "the clients' Consul address, timeout and auth method names", "run doctor on a client, against its agent"))
 	}
 	n.signs.defaults = map[widmgr.Kind]*defaultIdentity{widmgr.KindService: block.ServiceIdentity, widmgr.KindTask: block.TaskIdentity}
 	for _, kind := range kinds {
@@ -272,7 +273,8 @@ func (n *nomadSide) readyNodes(ctx context.Context, region string) ([]*api.Node,
 	})
 }
 
-// readEach reads things by their IDs, in order, and leaves out those that are gone.
+// readEach reads objects by their IDs, in order, and leaves out those that are
+// gone.
 func readEach[T any](ctx context.Context, client *nomad.Client, thing, path string, ids []string, step func()) ([]*T, error) {
 	var mu sync.Mutex
 	byID := make(map[string]*T, len(ids))

@@ -48,7 +48,7 @@ func (n *nomadSide) checkProxy(ctx context.Context) []Finding {
 			level = Error
 		}
 		return []Finding{Nomad.found(level, ProxyUnreachable,
-			fmt.Sprintf("nothing answers at %s, the address in the agent's consul block, so the agent can make no login and register no service: %s", address, n.quote(err)),
+			fmt.Sprintf("nothing answers at %s, the address in the agent's consul block, so the agent cannot log in or register a service: %s", address, n.quote(err)),
 			"start `consulhook proxy` or the Consul agent that should listen there, or correct the address and restart Nomad")}
 	case err != nil || info.BudgetSeconds <= 0:
 		return nil
@@ -83,7 +83,7 @@ func hostOf(address string) string {
 	return parsed.Hostname()
 }
 
-// isLoopback reports whether an address means another thing on each host.
+// isLoopback reports whether an address leads to a different server on each host.
 func isLoopback(address string) bool {
 	host := hostOf(address)
 	ip := net.ParseIP(host)

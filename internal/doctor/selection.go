@@ -75,8 +75,9 @@ func withPrefix(all []*api.AllocationListStub, prefix string) ([]*api.Allocation
 		"give more of the ID")}
 }
 
-// worthALook returns the allocations that should be running, and the failed ones that nothing has got past.
-// While Nomad keeps rescheduling a job that cannot start, that is its latest failure.
+// worthALook returns the allocations that should be running, and the failed
+// ones that no later allocation has superseded. While Nomad keeps rescheduling
+// a job that cannot start, that is its latest failure.
 func worthALook(all []*api.AllocationListStub) []*api.AllocationListStub {
 	type place struct{ namespace, name, node string }
 	placeOf := func(stub *api.AllocationListStub) place {

@@ -34,12 +34,13 @@ const (
 	anonymous
 	unknown
 	expired
-	// shutOut is no token, where even an anonymous request is refused.
+	// shutOut means that no token is set, and that even an anonymous request is
+	// refused.
 	shutOut
 	aclsOff
 )
 
-// holder is whom a system takes a token for.
+// holder is what a system knows about the owner of a token.
 type holder struct {
 	standing
 	accessor    string
@@ -90,7 +91,7 @@ func (s *side) connect(ctx context.Context) []Finding {
 	case err != nil:
 		return append(findings, s.failure("asking for the leader", err))
 	case leader == "":
-		return append(findings, s.system.explained(Error, consultoken.CauseNoLeader, fmt.Sprintf("the agent at %s names none", s.endpoint)))
+		return append(findings, s.system.explained(Error, consultoken.CauseNoLeader, fmt.Sprintf("the agent at %s does not name one", s.endpoint)))
 	default:
 		connected += ", and its leader is " + leader
 	}
@@ -146,7 +147,7 @@ func (s *side) missing(level Level) Finding {
 	case inTask():
 		fix = "add `identity { env = true }` to the task and run the job again, which sets NOMAD_TOKEN; " + grantToTask()
 	}
-	return s.system.found(level, TokenMissing, fmt.Sprintf("%s is empty or not set, so %s takes requests as anonymous; a %s token counts for nothing there",
+	return s.system.found(level, TokenMissing, fmt.Sprintf("%s is empty or not set, so %s takes requests as anonymous; a %s token does not work there",
 		s.credential.source, s.system.title(), s.system.other().title()), fix)
 }
 

@@ -106,7 +106,7 @@ func (l *look) whyUnanswered(ctx context.Context, t taskTemplates) (cause, fix s
 	case t.hasIdentity && t.token == nil && l.consul.holder.standing != aclsOff:
 		return "either that does not exist, or the task's token is denied it", create + "; to learn which, run doctor with a Consul token that has acl:read and key:read"
 	case unsure:
-		return "nothing that doctor sees denies it the read, so what it waits for most likely does not exist", create
+		return "doctor sees no rule that denies it the read, so what it waits for most likely does not exist", create
 	}
 	return "nothing is missing or denied, so the Nomad client most likely gets no answer from its Consul agent", "read the Nomad client's log, and check that agent"
 }

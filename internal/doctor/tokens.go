@@ -165,12 +165,13 @@ func (a *allocation) lostTokens(selected map[string]bool) (seen []observation) {
 	return seen
 }
 
-// lostToken words a loss. certain says that a workload which the user asked about must be among the losers.
+// lostToken describes a loss. certain says that a workload which the user asked
+// about must be among those that lost a token.
 func (w *workload) lostToken(certain bool) Finding {
 	suspects := distinct(mapped(w.loss.among, func(other *workload) string { return other.alloc.ID }))
 	message, fix := fmt.Sprintf("%s has no live token: it was deleted or has expired", w.Key()), "run "+w.alloc.replace()+", since a restart in place makes no new login"
 	if len(suspects) > 1 {
-		message = fmt.Sprintf("%s may have no live token: Consul lacks %d of the %d tokens of that name that allocations %s got at the same moment, and stock Nomad does not record whose a token is",
+		message = fmt.Sprintf("%s may have no live token: Consul lacks %d of the %d tokens of that name that allocations %s got at the same moment, and unmodified Nomad does not record which allocation a token belongs to",
 			w.Key(), w.loss.count, len(w.loss.among), firstFew(suspects))
 		fix += ", and do the same for the others in turn; behind `consulhook proxy`, each token names its allocation"
 	}
@@ -183,7 +184,7 @@ func (w *workload) lostToken(certain bool) Finding {
 	}
 	message += "; " + effect
 	if w.loss.doubtful {
-		message += "; Consul has a spare token of that name, which is this one's only if the clocks of Nomad and Consul differ by more than " + maxSkew.String() + ", or if Nomad logged in again"
+		message += "; Consul has a spare token of that name, which belongs to this allocation only if the clocks of Nomad and Consul differ by more than " + maxSkew.String() + ", or if Nomad logged in again"
 	}
 	if !certain || w.loss.doubtful || w.alloc.historyLost && w.Kind == widmgr.KindService {
 		level = Warning

@@ -126,7 +126,7 @@ func (t trust) missing(m *method) Finding {
 		finding.Fix += "; bootstrap needs" + flag + " for this name"
 	}
 	if t.signs.guardedAt != "" {
-		finding.Fix += "; a URL of this Nomad agent will not do: " + clientCertificateFix(m.bootstrapFlag())
+		finding.Fix += "; a URL of this Nomad agent will not work: " + clientCertificateFix(m.bootstrapFlag())
 	}
 	return finding
 }
@@ -192,7 +192,8 @@ func (m *method) refusesAudience(signed []string) (Finding, bool) {
 	return Consul.explained(Error, consultoken.CauseJWTAudience, fmt.Sprintf("Nomad signs for %s, and %s takes %s", quoted(signed), m, quoted(bound))), true
 }
 
-// checkTTL spares the method of `consulhook exec`, which replaces its tokens in time.
+// checkTTL skips the method of `consulhook exec`, which replaces its tokens in
+// time.
 func (m *method) checkTTL(nomad *nomadSide) []Finding {
 	block := nomad.agent.consul()
 	nomadUses := block != nil && (block.ServiceIdentityAuthMethod == m.name || block.TaskIdentityAuthMethod == m.name)
@@ -207,7 +208,7 @@ func (m *method) checkTTL(nomad *nomadSide) []Finding {
 	const send = `printf 'X-Consul-Token: %%s' "$CONSUL_HTTP_TOKEN" | curl -fsS -H @- CONSUL_URL%s`
 	curl := fmt.Sprintf(send, word("/v1/acl/auth-method/"+url.PathEscape(m.name)))
 	return []Finding{Consul.found(level, MaxTokenTTL,
-		fmt.Sprintf("%s has a MaxTokenTTL of %s, and stock Nomad never replaces a token: after that time tasks get 403s, and services can no longer be updated or removed", m, m.stored.MaxTokenTTL),
+		fmt.Sprintf("%s has a MaxTokenTTL of %s, and unmodified Nomad never replaces a token: after that time tasks get 403s, and services can no longer be updated or removed", m, m.stored.MaxTokenTTL),
 		fmt.Sprintf("unless every Nomad client uses the proxy or the hook, save the whole method with `%s -o method.json`, delete only MaxTokenTTL from that file, "+
 			"and write it back with `%[1]s -X PUT --data @method.json`, which keeps its other fields, its rules and its tokens", curl))}
 }

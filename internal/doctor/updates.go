@@ -58,7 +58,7 @@ func (a *allocation) restartRisks() (findings []Finding) {
 			what = "has no token, and may have been added in place, in a version of the job that Nomad no longer keeps"
 		}
 		findings = append(findings, Job.found(Warning, RestartUnsafe,
-			fmt.Sprintf("%s %s, so stock Nomad may kill the allocation when its client next restarts; the proxy cannot prevent that, though a linked hook does", w.Key(), what),
+			fmt.Sprintf("%s %s, so unmodified Nomad may kill the allocation when its client next restarts; the proxy cannot prevent that, though a linked hook does", w.Key(), what),
 			"replace the allocation at a time of your choice: run "+a.replace()))
 	}
 	return findings
