@@ -31,7 +31,7 @@ func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Toke
 	case CauseJWTExpired:
 		return try()
 	case CauseAuthMethodMissing, CauseNoBinding:
-		// A server that is replaying its log may have yet to hear of the method or its
+		// A server that is replaying its log may not yet know the method or its
 		// rules. It answers a consistent read, with whatever result, only after that.
 		if err := c.readSelf(ctx, Token{}, true); err != nil && temporary(err) {
 			return Token{}, err
@@ -74,7 +74,8 @@ func (c *Client) login(ctx context.Context, spec Spec, jwt Secret) (Token, error
 		Partition:  cmp.Or(created.Partition, spec.Partition),
 	}
 	if created.ExpirationTime != nil {
-		// Both of Consul's times are on its clock; only their distance is ours to use.
+		// Both of Consul's times are on its clock; only the difference between
+		// them is valid on ours.
 		token.Expires = sent.Add(created.ExpirationTime.Sub(created.CreateTime))
 		token.renewAt = renewAt(sent, token.Expires, rand.Float64())
 	}
@@ -100,8 +101,9 @@ func (c *Client) readSelf(ctx context.Context, token Token, consistent bool) err
 	})
 }
 
-// gone reports whether the token no longer exists. A stale read spares the
-// leader while all is well, but only a consistent one can say "gone".
+// gone reports whether the token no longer exists. A stale read keeps load off
+// the leader while all is well, but only a consistent read proves that a token
+// is gone.
 func (c *Client) gone(ctx context.Context, token Token) (bool, error) {
 	err := c.readSelf(ctx, token, false)
 	if Classify(err) == CauseTokenNotFound {
@@ -114,7 +116,8 @@ func (c *Client) gone(ctx context.Context, token Token) (bool, error) {
 }
 
 // logout returns nil once Consul says that the token is gone. A server that is
-// replaying its log calls live tokens unknown, but a consistent read waits for it.
+// replaying its log reports valid tokens as unknown, but a consistent read
+// waits for it.
 func (c *Client) logout(ctx context.Context, token Token) error {
 	err := c.do(ctx, token.Secret, func(ctx context.Context, client *api.Client) error {
 		options := &api.WriteOptions{Token: token.Secret.Reveal(), Namespace: token.Namespace, Partition: token.Partition}
@@ -133,7 +136,7 @@ func (c *Client) logout(ctx context.Context, token Token) error {
 	return nil
 }
 
-// notReplicated rereads a "not found" about a token that is known to exist.
+// notReplicated reclassifies a "not found" about a token that is known to exist.
 func notReplicated(err error) error {
 	if known, ok := errors.AsType[*consulError](err); ok && known.cause == CauseTokenNotFound {
 		known.cause = CauseNotReplicated

@@ -20,7 +20,8 @@ func (a login) perform(o *owner) {
 	})
 }
 
-// login fills e in with the token that exchange gets. One that arrives after ctx has ended is owed.
+// login fills e in with the token that exchange gets. A token that arrives
+// after ctx has ended is marked for logout.
 func (o *owner) login(ctx context.Context, t *task, e *entry, exchange func(context.Context, *Client) (Token, error)) {
 	spec := e.Spec
 	var token Token
@@ -117,7 +118,7 @@ func (markStarted) perform(o *owner) {
 	o.saveAllocation()
 }
 
-// failStart ends a start. A first one leaves no token.
+// failStart ends a start. If it is a first start, all its tokens are logged out.
 type failStart struct{ err error }
 
 func (a failStart) perform(o *owner) {
@@ -159,7 +160,7 @@ func (a publish) perform(o *owner) {
 
 var errStillRegistered = errors.New("a dropped service is still registered")
 
-// awaitInstanceGone looks whether a dropped service has gone. Until then the
+// awaitInstanceGone checks whether a dropped service has gone. Until then the
 // agent needs its token, to keep the catalog in step.
 type awaitInstanceGone struct{ *entry }
 

@@ -82,7 +82,8 @@ func (c *agentCall) read(body []byte) error {
 		c.instance, c.name = known.ID, known.Name
 		delete(c.fields, checksField)
 	} else {
-		// In a service's list, a check has its ID under another name, and no word of its service.
+		// In a service's list, a check has its ID under another name, and does
+		// not name its service.
 		c.instance, c.fields["CheckID"] = known.ServiceID, c.fields["ID"]
 		for _, field := range []string{"ID", "ServiceID", "Namespace", "Partition"} {
 			delete(c.fields, field)

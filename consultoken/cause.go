@@ -152,7 +152,7 @@ func isTLSFault(err error) bool {
 	return untrusted || notTLS || errors.Is(err, http.ErrSchemeMismatch) || ok && operation.Op == "remote error"
 }
 
-// atLogin rereads the answers that mean something else to a login, which
+// atLogin reclassifies the answers that mean something else to a login, which
 // carries no token that could be unknown or lack a permission.
 func (c Cause) atLogin() Cause {
 	switch c {

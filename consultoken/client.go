@@ -79,7 +79,8 @@ func (c *Client) forAllocation(closing context.Context, removed func(instance st
 	return &own
 }
 
-// IsOwnToken reports whether a secret is the one in the client's settings. No token is nobody's.
+// IsOwnToken reports whether a secret is the one in the client's settings. It
+// is false for an empty secret.
 func (c *Client) IsOwnToken(secret Secret) bool {
 	return secret.Reveal() != "" && subtle.ConstantTimeCompare([]byte(secret.Reveal()), []byte(c.ownToken.Reveal())) == 1
 }

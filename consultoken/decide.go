@@ -201,7 +201,8 @@ func (u *uses) include(e *entry, replaced bool) bool {
 
 // cleanUp removes an ended allocation's services, and logs out what is owed.
 func (d *decision) cleanUp() {
-	// A debt is on disk before it is acted on, or a crash could bring back a dead token.
+	// The ledger records a pending logout before it is sent, or a crash could
+	// bring back a dead token.
 	if d.dirty {
 		return
 	}
@@ -219,7 +220,8 @@ func (d *decision) cleanUp() {
 		case e.err != nil && d.expired(e):
 			d.do(forget{e})
 		case hasServices[e.Spec.Cluster] && !d.expired(e) && !d.due(d.endedAt.Add(d.limits.budget)):
-			// Services go first, but one that is stuck must not make a token immortal.
+			// Services are removed first, but one that cannot be removed must
+			// not keep a token alive forever.
 		case d.ready(&e.task):
 			d.do(logout{e})
 		}

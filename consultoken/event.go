@@ -19,7 +19,7 @@ const (
 	EventLoss EventKind = "loss"
 	// EventCheck comes only as a failure: Consul did not say whether it has a token.
 	EventCheck EventKind = "check"
-	// EventPublish: the host was handed the allocation's tokens.
+	// EventPublish: the publish function was handed the allocation's tokens.
 	EventPublish EventKind = "publish"
 	// EventLogout: a token is gone, and has left the ledger.
 	EventLogout EventKind = "logout"
@@ -47,7 +47,7 @@ type Event struct {
 	Instance   string
 	// Duration is how long a login took.
 	Duration time.Duration
-	// Err makes the event a failure of what Kind names. [Classify] gives its cause.
+	// Err is set if the step that Kind names failed. [Classify] gives its cause.
 	Err error
 	// Repeated says that the allocation has had a failure with the same cause
 	// lately. Such a failure is logged at debug level only.

@@ -7,7 +7,7 @@ type Explanation struct {
 	Fix string
 }
 
-// String words the explanation as the tail of an error message.
+// String formats the explanation as the tail of an error message.
 func (e Explanation) String() string { return "likely cause: " + e.Why + "; to fix it, " + e.Fix }
 
 // Explain returns the explanation that errors and diagnoses share.
@@ -35,7 +35,7 @@ var explanations = map[Cause]Explanation{
 		"lower the load, or raise the limits block in its configuration",
 	},
 	CauseServerError: {
-		"Consul, or a proxy before it, failed",
+		"Consul, or a proxy in front of it, failed",
 		"read the logs of the agent and of the servers",
 	},
 	CauseRejected: {

@@ -12,8 +12,9 @@ import (
 	"github.com/consulhook/consulhook/internal/ledger"
 )
 
-// A loan is a secret that was handed to a Nomad client which cannot be handed
-// another. The transport knows it for as long as the allocation runs.
+// A loan is a token's secret that was given to a Nomad client in the answer to
+// a login. That client cannot be given a replacement, so the transport
+// recognizes the secret for as long as the allocation runs.
 type loan struct {
 	ledger.Loan
 	allocID string
@@ -47,9 +48,10 @@ func (m *Manager) Lend(allocID string, key Key) (token Token, err error) {
 	return token, err
 }
 
-// Exchange logs in once with a JWT that a caller presented, and lends the token.
-// The token is stamped and recorded, and is logged out when the allocation ends.
-// It is not replaced, and never stands in for another.
+// Exchange logs in once with a JWT that a caller presented, and lends the token
+// as [Manager.Lend] does. The token gets a [Stamp] and is recorded, and is
+// logged out when the allocation ends. It is not replaced, and never stands in
+// for another.
 func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt Secret) (Token, error) {
 	var attempt task
 	var token Token

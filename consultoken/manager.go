@@ -33,11 +33,12 @@ type Config struct {
 	LedgerPath string
 	// MaxInFlight limits the requests to each Consul cluster. Allocations take turns at them.
 	MaxInFlight int
-	// Budget is how long [Keeper.Await] retries a fault that may pass.
+	// Budget is how long [Keeper.Await] retries a temporary failure.
 	Budget time.Duration
 	// CheckEvery is how often each token is checked for having been deleted.
 	CheckEvery time.Duration
-	// Services, if set, keeps a token from going before the instance that uses it.
+	// Services, if set, keeps a token from being logged out before the instance
+	// that uses it is removed.
 	Services Services
 	// OnEvent, if set, is told of all that happens. It is called concurrently, must
 	// return quickly, and must not call a method of the manager that waits.
@@ -65,7 +66,7 @@ type Manager struct {
 	owners map[string]*owner
 }
 
-// Open restores the ledger, and takes up the logouts that it says are owed.
+// Open restores the ledger, and resumes the logouts that it records as unfinished.
 func Open(config Config) (*Manager, error) {
 	switch {
 	case config.Budget < 0 || config.Budget > MaxBudget:
@@ -105,8 +106,8 @@ func Open(config Config) (*Manager, error) {
 	return m, nil
 }
 
-// Close stops all work and keeps all tokens. What is owed stays in the ledger;
-// without a ledger, call [Manager.Drain] first. It may be called again.
+// Close stops all work and keeps all tokens. Unfinished clean-up stays in the
+// ledger; without a ledger, call [Manager.Drain] first. It may be called again.
 func (m *Manager) Close() error { return m.close() }
 
 func (m *Manager) stop() error {

@@ -34,7 +34,7 @@ type owner struct {
 	mail  chan struct{}
 }
 
-// request is a caller's business with the state.
+// request is a caller's read or change of the state.
 type request struct {
 	ctx context.Context
 	// try runs at least once, and then after each change until it returns true or ctx ends.

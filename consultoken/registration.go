@@ -19,7 +19,7 @@ func (s Spec) instanceKey() instanceKey { return instanceKey{s.Cluster, s.Instan
 // registration is what Nomad last sent for an instance, and has not withdrawn.
 type registration struct {
 	ledger.Registration
-	// task is the repeat with a new token.
+	// task sends the registration again with a new token.
 	task
 }
 
@@ -91,7 +91,8 @@ type repeat struct {
 func (a repeat) perform(o *owner) {
 	m, record, token, withdrawn := o.manager, a.saved.Registration, *a.token.Token, false
 	o.sending[a.key] = true
-	// Only the manager's end cuts this short, since teardown has to know when it has arrived.
+	// Only closing the manager cancels this request, since teardown has to know
+	// when it has arrived.
 	o.send(m.ctx, &a.saved.task, a.key.cluster, func(client *Client) error {
 		// Nomad may have removed the instance by a way that did not lead through the transport.
 		registered, err := m.services.Registered(m.ctx, client, Place(record.Place), record.Instance)

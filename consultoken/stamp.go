@@ -10,11 +10,13 @@ import (
 
 const descriptionPrefix = "token created via login: "
 
-// Stamp says whose a token is. It is sent as the login's Meta, which Consul
-// keeps in the token's description. Stock Nomad sets RequestedBy alone.
+// Stamp says which workload and allocation a token belongs to. It is sent as
+// the login's Meta, which Consul keeps in the token's description. Unmodified
+// Nomad sets only RequestedBy and, from 2.0.5, NodeID.
 //
 // Stamps are stored data: keys may be added, but never changed. Any caller can
-// write one, so a stamp must decide the fate of its own token only.
+// write one, so a stamp must never be a reason to remove anything but its own
+// token.
 type Stamp struct {
 	// RequestedBy is nomad_service_<name> or nomad_task_<task>.
 	RequestedBy string `json:"requested_by,omitempty"`

@@ -55,7 +55,7 @@ type limits struct {
 	logins int
 }
 
-// start is the way to a keeper's first publish.
+// start tracks the work up to a keeper's first publish.
 type start struct {
 	// restore says that the allocation may be running, so that nothing may be taken from it.
 	restore     bool
@@ -82,7 +82,8 @@ type entry struct {
 	// Summaries share the token, so only [entry.edit] may change it.
 	*Token
 	stage stage
-	// task is the one request that is about this token: a read, a look for its instance, or its logout.
+	// task is the one request that is about this token: a read, a check for its
+	// instance, or its logout.
 	task
 	// since is when the login began, or when the token became owed.
 	since time.Time
@@ -169,7 +170,7 @@ func (s *state) add(e *entry) {
 	s.saveToken(e)
 }
 
-// release makes tokens owed, if they are at one of the given stages.
+// release marks tokens for logout, if they are at one of the given stages.
 func (s *state) release(tokens []*entry, now time.Time, stages ...stage) {
 	for _, e := range tokens {
 		if slices.Contains(stages, e.stage) {
@@ -180,8 +181,8 @@ func (s *state) release(tokens []*entry, now time.Time, stages ...stage) {
 	}
 }
 
-// missing returns why wanted keys have no token that is fit: one reason that
-// may pass, and one that will not. Both are nil if no token is missing.
+// missing returns why wanted keys have no usable token: one temporary reason,
+// and one permanent reason. Both are nil if no token is missing.
 func (s *state) missing(fit func(Key) bool) (passing, lasting error) {
 	unread := map[Key]error{}
 	for _, e := range s.tokens {
@@ -207,7 +208,8 @@ func (s *state) missing(fit func(Key) bool) (passing, lasting error) {
 }
 
 // debt returns how many tokens are still to be logged out, and the last reason
-// why clean-up failed. The allocation is settled once nothing is owed or may become so.
+// why clean-up failed. The allocation is settled once no clean-up is left, and
+// none can still arise.
 func (s *state) debt() (tokens int, settled bool, reason error) {
 	for _, t := range s.places {
 		reason = cmp.Or(reason, t.err)

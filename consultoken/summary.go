@@ -23,7 +23,8 @@ type summary struct {
 type Totals struct {
 	// Held tokens are in use, or kept because Nomad may use them. Owed ones are to be logged out.
 	Held, Owed int
-	// OwedSince is when the oldest of the owed tokens became so.
+	// OwedSince is the earliest time at which one of the owed tokens was marked
+	// for logout.
 	OwedSince time.Time
 }
 
@@ -78,13 +79,15 @@ func (m *Manager) summaries(yield func(string, *summary) bool) {
 	}
 }
 
-// Allocations returns the IDs of the allocations for which something is held or owed, sorted.
+// Allocations returns the IDs of the allocations that have tokens or unfinished
+// clean-up, sorted.
 func (m *Manager) Allocations() []string {
 	all := maps.Collect(m.summaries)
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(all)), func(allocID string) bool { return all[allocID].empty })
 }
 
-// Held returns the allocation's recorded tokens that are not owed, oldest first.
+// Held returns the allocation's recorded tokens that are not marked for logout,
+// oldest first.
 func (m *Manager) Held(allocID string) (tokens []Token) {
 	for _, token := range m.summaryOf(allocID).held {
 		tokens = append(tokens, *token)

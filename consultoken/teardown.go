@@ -13,7 +13,7 @@ const endedMemory = 10 * time.Minute
 
 // ErrOwed says that a wait ended before the clean-up did. The [Manager] goes on
 // with it, and so does the next one that opens the same ledger.
-var ErrOwed = errors.New("clean-up in Consul is still owed")
+var ErrOwed = errors.New("clean-up in Consul has not finished")
 
 // End is for an allocation that has ended. It closes its [Keeper], removes its
 // services from the given places and from those of its tokens, and only then
@@ -47,7 +47,7 @@ func (m *Manager) Revoke(ctx context.Context, allocID string) error {
 	return m.wantNothing(ctx, allocID, func(o *owner) { clear(o.loans) })
 }
 
-// Drain waits until nothing is owed for any allocation; see [ErrOwed].
+// Drain waits until the clean-up of every allocation has finished; see [ErrOwed].
 func (m *Manager) Drain(ctx context.Context) error {
 	var errs []error
 	for _, allocID := range m.Allocations() {

@@ -1,9 +1,11 @@
 // Package consultoken owns Consul ACL tokens from login to logout.
 //
-// One [Manager] for each node holds the ledger and the connections, and runs one
-// goroutine for each allocation that has work to do. A [Keeper] tells that
-// goroutine which tokens are wanted. It logs in for them, publishes them, and
-// replaces those that expire or vanish, until [Manager.End] wants none.
+// One [Manager] for each node holds the connections and the ledger (the file
+// that keeps tokens across restarts), and runs one goroutine for each
+// allocation that has work to do. A [Keeper] tells that goroutine which tokens
+// are wanted. It logs in for them, publishes them, and replaces those that
+// expire or vanish, until [Manager.End] is called. A token that still has to be
+// logged out is called owed. The host is the program that uses this package.
 package consultoken
 
 import (

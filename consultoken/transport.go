@@ -19,9 +19,9 @@ type TransportConfig struct {
 	Next    http.RoundTripper
 	// Allocation returns the allocation that a service ID names, if any.
 	Allocation func(serviceID string) (allocID string, ok bool)
-	// Guarded is for a transport that others than Nomad can reach. It then treats a
-	// request as Nomad's only if that shows the agent's token, or a token that was
-	// lent to the same allocation for the same service name.
+	// Guarded is for a transport that callers other than Nomad can reach. It
+	// then treats a request as Nomad's only if it carries the agent's token, or
+	// a token that was lent to the same allocation for the same service name.
 	Guarded bool
 }
 
@@ -59,7 +59,8 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	return t.forward(r, l)
 }
 
-// forward sends a request on as it is, but for a lent token that has been replaced.
+// forward sends a request on unchanged, except that it swaps a lent token for
+// its replacement.
 func (t *transport) forward(r *http.Request, l loan) (*http.Response, error) {
 	shown, current := RequestToken(r).Reveal(), l.current.Reveal()
 	if current == "" {
@@ -101,7 +102,7 @@ func (t *transport) follow(r *http.Request, call *agentCall, l loan, trusted boo
 	}
 	asSent := func() (*http.Response, error) { return t.forward(withBody(r, body), l) }
 	if call.registers() && call.read(body) != nil {
-		return asSent() // Consul says best what is wrong with it.
+		return asSent() // Forward it, since Consul gives the best error for a bad request.
 	}
 	if call.checkID != "" {
 		call.instance = t.manager.instanceOfCheck(instanceKey{t.Cluster, call.checkID})
@@ -124,7 +125,8 @@ func (t *transport) follow(r *http.Request, call *agentCall, l loan, trusted boo
 	}
 	event := Event{Kind: EventRegistration, Instance: call.instance}
 	defer func() {
-		// Above 500, it is a proxy that answers, and the agent may have taken the call.
+		// A status above 500 comes from a proxy, and the agent may have taken
+		// the call.
 		refused := response != nil && response.StatusCode >= http.StatusBadRequest && response.StatusCode <= http.StatusInternalServerError
 		t.manager.post(allocID, func(o *owner) { o.sent(call, admitted, refused, event) })
 	}()
@@ -190,7 +192,8 @@ func (o *owner) sent(call *agentCall, admitted admission, refused bool, event Ev
 		o.emit(Event{Kind: EventDeregistration, Instance: call.instance})
 	case !call.registers() || !o.endedAt.IsZero():
 	case refused && admitted.before != nil:
-		// Nomad never withdraws what the agent did not take, and it would spoil every repeat.
+		// Nomad never withdraws what the agent did not take, and sending it
+		// again would fail every time.
 		o.saveRegistration(admitted.before.Registration)
 	case refused:
 		o.forgetRegistration(key)

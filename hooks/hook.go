@@ -16,8 +16,8 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// holdLimit is how long Update, Postrun and Destroy keep Nomad waiting. The node
-// does the rest in the background.
+// holdLimit is how long Update, Postrun and Destroy keep Nomad waiting. The
+// [Node] does the rest in the background.
 const holdLimit = 3 * time.Second
 
 // ErrStopped is returned by a first Prerun that a stop cut short, or that came after one.
@@ -95,8 +95,8 @@ func (h *Hook) Prerun() error {
 }
 
 // Update follows an in-place update. New names get tokens, the others keep
-// theirs, and a dropped service's token goes once the service has. An error
-// takes no token away, and the hook goes on trying.
+// theirs, and a dropped service's token is logged out once the service is
+// deregistered. An error takes no token away, and the hook goes on trying.
 //
 // Nomad cannot stop the allocation while Update runs. So Update never waits for a
 // Prerun, and waits at most 3 s for Consul; see [consultoken.ErrStillTrying].
@@ -126,8 +126,8 @@ func (h *Hook) Update(alloc *api.Allocation) error {
 // stay, and are still replaced, for the tasks that drain or run after the stop.
 func (h *Hook) PreKill() { h.stop(ErrStopped) }
 
-// Postrun removes the allocation's services, and then logs its tokens out. What
-// Consul does not take within 3 s is left to the [Node], and is no error.
+// Postrun removes the allocation's services, and then logs its tokens out. Work
+// that is not done within 3 s is left to the [Node], and is not an error.
 func (h *Hook) Postrun() error {
 	h.Shutdown()
 	return h.tearDown(func(ctx context.Context) error { return h.node.tokens.End(ctx, h.allocID, h.places()...) })
@@ -156,7 +156,8 @@ func (h *Hook) Shutdown() {
 	h.identities.manager.Close()
 }
 
-// tearDown hides a debt from Nomad, which before 1.10.5 skips the remaining hooks after an error.
+// tearDown does not report unfinished clean-up as an error, because Nomad
+// before 1.10.5 skips the remaining hooks after an error.
 func (h *Hook) tearDown(giveUp func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(context.Background(), holdLimit)
 	defer cancel()
@@ -168,8 +169,9 @@ func (h *Hook) tearDown(giveUp func(context.Context) error) error {
 	return err
 }
 
-// want tells the keeper what the newest version of the allocation needs. Even with
-// an error, that is the tokens for the names that can work, and those that it holds for any others.
+// want tells the [consultoken.Keeper] what the newest version of the allocation
+// needs. Even with an error, that is the tokens for the names that can work,
+// and those that it holds for any others.
 func (h *Hook) want(keeper *consultoken.Keeper) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -48,8 +48,9 @@ func (instances) Registered(ctx context.Context, client *consultoken.Client, pla
 	return err == nil, nil
 }
 
-// RemoveGhost is for Consul before 1.15, whose agent cannot take an instance out
-// of the catalog once the token that registered it is gone.
+// RemoveGhost removes a stale catalog entry. It is for Consul before 1.15,
+// whose agent cannot take an instance out of the catalog once the token that
+// registered it is gone.
 func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, place consultoken.Place, id string) error {
 	r := &registry{client: client, place: place, prefix: id}
 	listed, err := r.inCatalog(ctx)
@@ -69,7 +70,8 @@ func (i instances) Remove(ctx context.Context, client *consultoken.Client, alloc
 // neither the others nor the tokens. It reports a refusal once nothing else is left to try.
 //
 // An agent that cannot resolve the token lists nothing and denies everything, until it can
-// again. It would then put its instances back, so only its word that it has none counts.
+// again. It would then put its instances back, so an instance counts as gone
+// only if the agent explicitly says that it does not hold it.
 func (i instances) RemoveInstances(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place, known []string) error {
 	r := &registry{client: client, place: place, prefix: instancePrefix(allocID)}
 	var result removal
@@ -115,7 +117,8 @@ func forEach(ids []string, do func(id string)) {
 	running.Wait()
 }
 
-// removal keeps one error that may pass, and one that says the agent's token is not enough.
+// removal keeps one temporary error, and one that says the agent's token is not
+// enough.
 type removal struct {
 	mu               sync.Mutex
 	failure, refusal error

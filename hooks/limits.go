@@ -36,7 +36,8 @@ type JobPlanner struct {
 	textBytes  int
 }
 
-// NewJobPlanner returns a planner that spends the budget, which may be shared.
+// NewJobPlanner returns a planner that counts its steps against the budget,
+// which may be shared.
 func NewJobPlanner(budget *taskenv.Budget) *JobPlanner { return &JobPlanner{budget: budget} }
 
 // Err returns the limit that the allocations so far have passed together, if any.

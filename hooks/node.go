@@ -51,7 +51,8 @@ type Node struct {
 	log      hclog.Logger
 }
 
-// Open restores the ledger and takes up the clean-up that it says is owed.
+// Open reads the ledger, the file that keeps tokens across restarts, and
+// resumes any unfinished clean-up that it records.
 func Open(config Config) (*Node, error) {
 	n := &Node{clusters: map[string]Cluster{}, log: cmp.Or(config.Logger, hclog.NewNullLogger())}
 	clients := map[string]*consulapi.Config{}
@@ -83,10 +84,12 @@ func (n *Node) Transport(cluster string, next http.RoundTripper) http.RoundTripp
 	return n.tokens.Transport(consultoken.TransportConfig{Cluster: cluster, Next: cmp.Or(next, http.DefaultTransport), Allocation: InstanceAllocation})
 }
 
-// Manager returns the keeper of the node's tokens, for a host that answers Nomad's own calls to Consul.
+// Manager returns the manager of the node's tokens, for a program such as the
+// proxy, which answers Nomad's own calls to Consul.
 func (n *Node) Manager() *consultoken.Manager { return n.tokens }
 
-// Allocations returns the IDs of the allocations for which something is held or owed, sorted.
+// Allocations returns the IDs of the allocations that have tokens or unfinished
+// clean-up, sorted.
 func (n *Node) Allocations() []string { return n.tokens.Allocations() }
 
 // Tokens returns the tokens that are held for an allocation, oldest first.
@@ -96,7 +99,7 @@ func (n *Node) Tokens(allocID string) []consultoken.Token { return n.tokens.Held
 // what the ledger knows of it. It waits until ctx ends; see [consultoken.ErrOwed].
 func (n *Node) End(ctx context.Context, allocID string) error { return n.tokens.End(ctx, allocID) }
 
-// Drain waits until no clean-up is owed, or ctx ends.
+// Drain waits until all clean-up has finished, or ctx ends.
 func (n *Node) Drain(ctx context.Context) error { return n.tokens.Drain(ctx) }
 
 // Close stops all work and keeps all tokens. Call it after the hooks' Shutdown.

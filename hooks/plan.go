@@ -44,7 +44,7 @@ func (l Login) Key() consultoken.Key {
 type Plan struct {
 	// Logins are in the job's order.
 	Logins []Login
-	// Warnings describe what Nomad runs, though it is unsound.
+	// Warnings describe names that Nomad accepts, but that may not work.
 	Warnings []string
 }
 

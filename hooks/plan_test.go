@@ -30,21 +30,21 @@ func TestWantedRefusesNamesThatCannotWork(t *testing.T) {
 	t.Parallel()
 	sibling := withEnv(testutil.Task("log"), map[string]string{"ROLE": "log"})
 	for message, group := range map[string]*api.TaskGroup{
-		"nearest known one is ${NOMAD_DC}":           groupService("${nomad_dc}"),
-		"nearest known one is ${meta.rack}":          groupService("${meta.rakc}"),
-		"a group's service sees nothing of a task":   groupService("${NOMAD_TASK_NAME}"),
-		"(a group's service sees nothing of a task)": testutil.Group(testutil.Services("${ROLE}"), sibling),
-		"uses the unknown variable ${ROLE}":          testutil.Group(nil, sibling, testutil.Task("app", "${ROLE}")),
-		"uses the unknown variable ${INNER}":         testutil.Group(nil, withEnv(testutil.Task("app", "${OUTER}"), map[string]string{"OUTER": "${INNER}"})),
-		"in a cycle":                                 testutil.Group(nil, withEnv(testutil.Task("app", "${A}"), map[string]string{"A": "${B}", "B": "${A}"})),
-		"comes too late for a login":                 testutil.Group(nil, withTemplate(testutil.Task("app", "${COLOR}"), "COLOR=blue")),
-		"resolves to an empty name":                  groupService("${node.class}"),
-		`"web.eu", which Consul cannot bind`:         groupService("web.eu"),
-		`"web-", which Consul cannot bind`:           groupService("web-${node.class}"),
-		`"${ X }", which Consul cannot bind`:         groupService("${ X }"),
-		"use up to 256":                              groupService(strings.Repeat("a", 257)),
-		"RFC 1123":                                   testutil.Group(nil, testutil.Task("my_app", "${NOMAD_TASK_NAME}")),
-		"and 2 more services are refused":            testutil.Group(testutil.Services(strings.Fields(strings.Repeat("a.b ", 12))...)),
+		"nearest known one is ${NOMAD_DC}":                  groupService("${nomad_dc}"),
+		"nearest known one is ${meta.rack}":                 groupService("${meta.rakc}"),
+		"a group's service cannot use a task's variables":   groupService("${NOMAD_TASK_NAME}"),
+		"(a group's service cannot use a task's variables)": testutil.Group(testutil.Services("${ROLE}"), sibling),
+		"uses the unknown variable ${ROLE}":                 testutil.Group(nil, sibling, testutil.Task("app", "${ROLE}")),
+		"uses the unknown variable ${INNER}":                testutil.Group(nil, withEnv(testutil.Task("app", "${OUTER}"), map[string]string{"OUTER": "${INNER}"})),
+		"in a cycle":                                        testutil.Group(nil, withEnv(testutil.Task("app", "${A}"), map[string]string{"A": "${B}", "B": "${A}"})),
+		"only after the login":                              testutil.Group(nil, withTemplate(testutil.Task("app", "${COLOR}"), "COLOR=blue")),
+		"resolves to an empty name":                         groupService("${node.class}"),
+		`"web.eu", which Consul cannot bind`:                groupService("web.eu"),
+		`"web-", which Consul cannot bind`:                  groupService("web-${node.class}"),
+		`"${ X }", which Consul cannot bind`:                groupService("${ X }"),
+		"use up to 256":                                     groupService(strings.Repeat("a", 257)),
+		"RFC 1123":                                          testutil.Group(nil, testutil.Task("my_app", "${NOMAD_TASK_NAME}")),
+		"and 2 more services are refused":                   testutil.Group(testutil.Services(strings.Fields(strings.Repeat("a.b ", 12))...)),
 	} {
 		plan, err := hooks.Wanted(testutil.Alloc(t, group), testutil.Node())
 		must.ErrorContains(t, err, message)

@@ -102,9 +102,9 @@ func (p *planner) unresolvedReason(variable string, s scope, env taskenv.Env) st
 	}
 	switch {
 	case s.task == nil && (slices.Contains(taskOnlyVariables, variable) || setByATask(variable, s)):
-		reason += " (a group's service sees nothing of a task)"
+		reason += " (a group's service cannot use a task's variables)"
 	case s.task != nil && slices.ContainsFunc(s.task.Templates, setsEnv):
-		reason += " (what a template sets comes too late for a login)"
+		reason += " (a template sets its variables only after the login)"
 	}
 	return reason
 }

@@ -65,7 +65,8 @@ func (e envTemplates) maySet(variable string) bool {
 }
 
 // maySet reports whether a template names the variable, or could compute its
-// name. The second is too unlikely for Nomad's own variables to warn about.
+// name. A template is unlikely to compute the name of one of Nomad's own
+// variables, so that case gets no warning.
 func maySet(template *api.Template, variable string) bool {
 	text, action := valueOf(template.EmbeddedTmpl), cmp.Or(valueOf(template.LeftDelim), "{{")
 	if strings.Contains(text, variable+"=") || strings.Contains(text, variable+" =") {

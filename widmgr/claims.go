@@ -27,7 +27,7 @@ type Claims struct {
 }
 
 // ClaimsOf returns the claims that a Nomad server would sign for each of an
-// allocation's identities at the given time, less the issuer.
+// allocation's identities at the given time, without the issuer.
 func ClaimsOf(alloc *api.Allocation, handles []Handle, issued time.Time) ([]Claims, error) {
 	declared, err := declarations(alloc)
 	if err != nil {

@@ -59,7 +59,8 @@ func (sign nomadSigner[R, S]) once(ctx context.Context, req Request) ([]Identity
 	case err = <-finished:
 	}
 	if err != nil {
-		// Even "Permission denied" may pass: a client hears it just after a restart.
+		// Even "Permission denied" may be temporary: a client gets it just
+		// after a restart.
 		return nil, fmt.Errorf("asking Nomad to sign: %w", err)
 	}
 	signed, err := convert[[]wireAnswer](replies)

@@ -38,7 +38,8 @@ type record interface {
 type Allocation struct {
 	// Started says that the allocation has had all its tokens, and so may be running.
 	Started bool `json:"started,omitempty"`
-	// Sweep lists the places from which an ended allocation's services must still go.
+	// Sweep lists the places from which an ended allocation's services must
+	// still be removed.
 	Sweep []Place `json:"sweep,omitempty"`
 	// Loans has the SHA-256, in hex, of each secret that was handed to Nomad.
 	Loans map[string]Loan `json:"loans,omitempty"`
@@ -134,7 +135,7 @@ type Check struct {
 }
 
 // A stored value is a CRC-32 of its key and JSON, then the JSON. bbolt does not
-// check values, and a damaged secret would pass for a token that is gone.
+// check values, and a damaged secret would look like a token that is gone.
 func encodeRecord[R record](key string, r R) ([]byte, error) {
 	body, err := json.Marshal(r)
 	if err != nil {
