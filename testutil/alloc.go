@@ -39,7 +39,7 @@ func NumberedServices(n int) []*api.Service {
 	return services
 }
 
-// Task returns a task with a consul block, which so wants a token of its own.
+// Task returns a task with a consul block, so it wants a token of its own.
 func Task(name string, services ...string) *api.Task {
 	return &api.Task{Name: name, Consul: &api.Consul{}, Services: Services(services...)}
 }

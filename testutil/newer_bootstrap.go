@@ -12,7 +12,7 @@ import (
 
 // NewerBootstrap makes Consul 1.8 honour the BootstrapSecret of a bootstrap
 // request, as 1.15 and later do. The management token that Consul chose is
-// exchanged for a real one with that secret, which so works without the proxy.
+// exchanged for a real one with that secret, so it works without the proxy.
 func NewerBootstrap() Fault {
 	return func(w http.ResponseWriter, r *http.Request, next http.Handler) {
 		if r.URL.Path != "/v1/acl/bootstrap" {
