@@ -166,12 +166,12 @@ func BenchmarkProxyLoad(b *testing.B) {
 
 	for started := 100; started <= allocations; started += 100 {
 		job := newProxyJob("a")
-		job.group = "count = 100\nephemeral_disk { size = 11 }"
+		job.group = "count = 100\nephemeral_disk { size = 2 }"
 		job.task = `template {
         data        = "{{ key \"default/a\" }}{{ key \"default/b\" }}"
         destination = "local/value"
       }`
-		r.nomad.Submit(b, strings.Replace(job.String(), "disabled = true", "disabled = true\nmax_files = 1\nmax_file_size = 1\n", 1))
+		r.nomad.Submit(b, job.String())
 		awaitCount(b, 2*started, "blocking reads", func() int { return len(r.underWay(testutil.Match{Path: "/v1/kv/", Contains: "index="})) })
 	}
 	must.Eq(b, 2*allocations, r.metric(b, "tokens_held"))

@@ -73,7 +73,11 @@ job "<job>" {
         command = "/bin/sh"
         args    = ["-c", %q]
       }
-      logs { disabled = true }
+      logs {
+        disabled      = true
+        max_files     = 1
+        max_file_size = 1
+      }
       resources {
         cpu    = 10
         memory = 16

@@ -1,0 +1,217 @@
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	consulapi "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/internal/agentproc"
+	"github.com/consulhook/consulhook/testutil"
+)
+
+// guideNode is a client node on which an operator types the commands of docs/production.md into one
+// shell. Only the paths and addresses are changed, and the test stands in for systemd.
+type guideNode struct {
+	*proxyRig
+	local  *strings.Replacer
+	blocks map[string][]string
+	units  map[string]*process
+
+	typed   io.Writer
+	printed *bufio.Scanner
+}
+
+const (
+	guideSystemctl = "<systemctl> "
+	guideDone      = "<done>"
+)
+
+func startGuideNode(t *testing.T) *guideNode {
+	t.Helper()
+	root, consul := t.TempDir(), testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true})
+	g := &guideNode{proxyRig: &proxyRig{consul: consul, nodeToken: consul.NodeToken(t)}, units: map[string]*process{}}
+	must.NoError(t, os.MkdirAll(root+"/etc/nomad.d/tls", 0o700))
+	must.NoError(t, os.MkdirAll(root+"/etc/consul.d/tls", 0o700))
+	g.server = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, MutualTLS: true})
+	g.nomad = testutil.StartNomad(t, testutil.NomadOptions{
+		Join: g.server, ConsulAddress: consul.Address, ConsulTLS: consul.TLS, ConsulToken: g.nodeToken, ConfigFiles: []string{root + "/etc/nomad.d"},
+	})
+	consul.Trust(t, testutil.Trust{PublicKey: g.server.PublicKey(t)})
+	for name, file := range map[string]string{
+		"consul.d/tls/ca.pem": consul.TLS.CAFile, "consul.d/tls/agent.pem": consul.ServerCertFile, "consul.d/tls/agent-key.pem": consul.ServerKeyFile,
+		"nomad.d/tls/ca.pem": g.nomad.TLS.CACert, "nomad.d/tls/client.pem": g.nomad.TLS.ClientCert, "nomad.d/tls/client-key.pem": g.nomad.TLS.ClientKey,
+	} {
+		must.NoError(t, os.Symlink(file, filepath.Join(root, "etc", name)))
+	}
+	checkout, err := filepath.Abs("../..")
+	must.NoError(t, err)
+	must.NoError(t, agentproc.OnFreePorts(3, func(ports []int) error {
+		at := func(i int) string { return fmt.Sprint("127.0.0.1:", ports[i]) }
+		g.metrics = at(1)
+		g.local = strings.NewReplacer(
+			"/etc/", root+"/etc/", "${STATE_DIRECTORY}", root+"/state", "/usr/share/consulhook", checkout, "/opt/nomad/data", g.nomad.DataDir,
+			"127.0.0.1:8501", consul.Address, "https://127.0.0.1:4646", g.nomad.Address,
+			"127.0.0.1:8510", at(0), "127.0.0.1:9465", at(1), "127.0.0.1:9464", at(2), "--grace 2m", "--grace 0s")
+		return nil
+	}))
+	g.readGuide(t)
+	g.startShell(t)
+	return g
+}
+
+// readGuide keeps the shell blocks of each section, by the first word of its heading.
+func (g *guideNode) readGuide(t *testing.T) {
+	t.Helper()
+	g.blocks = map[string][]string{}
+	for _, section := range strings.Split(bootstrapRead(t, "../../docs/production.md"), "\n## ")[1:] {
+		for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1) {
+			step := strings.Fields(section)[0]
+			g.blocks[step] = append(g.blocks[step], g.local.Replace(block[1]))
+		}
+	}
+	t.Cleanup(func() {
+		for step, blocks := range g.blocks {
+			must.True(t, t.Failed() || len(blocks) == 0, must.Sprintf("the test does not follow all of step %s", step))
+		}
+	})
+}
+
+func (g *guideNode) startShell(t *testing.T) {
+	t.Helper()
+	shell := exec.CommandContext(t.Context(), "bash", "-euo", "pipefail")
+	shell.Env = append(baseEnv(t), "CONSUL_HTTP_TOKEN="+g.consul.ManagementToken, "NOMAD_TOKEN="+g.nomad.ManagementToken, "NODE_TOKEN="+g.nodeToken)
+	var err error
+	g.typed, err = shell.StdinPipe()
+	must.NoError(t, err)
+	output, err := shell.StdoutPipe()
+	must.NoError(t, err)
+	shell.Stderr, g.printed = shell.Stdout, bufio.NewScanner(output)
+	must.NoError(t, shell.Start())
+	t.Cleanup(func() { _ = shell.Wait() }) // The test's end kills it.
+	fmt.Fprintf(g.typed, `consul() { "$CONSUL_BIN" "$@"; }; nomad() { "$NOMAD_BIN" "$@"; }; systemctl() { echo "%s$*"; read -r; }`+"\n", guideSystemctl)
+}
+
+// follow types the step's next block, and returns what it printed. Any command that fails ends the shell.
+func (g *guideNode) follow(t *testing.T, step string) (output string) {
+	t.Helper()
+	block := g.blocks[step][0]
+	g.blocks[step] = g.blocks[step][1:]
+	// The braces make the shell read the whole block before systemctl reads its answer.
+	fmt.Fprintf(g.typed, "{\n%secho; echo '%s'\n}\n", block, guideDone)
+	for g.printed.Scan() {
+		line := g.printed.Text()
+		if line == guideDone {
+			return output
+		}
+		if command, found := strings.CutPrefix(line, guideSystemctl); found {
+			g.systemctl(t, strings.Fields(command))
+			fmt.Fprintln(g.typed)
+		}
+		output += line + "\n"
+	}
+	t.Fatalf("this failed:\n%s\nIt printed:\n%s", block, output)
+	return output
+}
+
+func (g *guideNode) systemctl(t *testing.T, args []string) {
+	t.Helper()
+	unit := args[len(args)-1]
+	if unit == "nomad" {
+		g.restartNomad(t, func(*testutil.NomadOptions) {})
+		return
+	}
+	if running := g.units[unit]; running != nil {
+		running.signal(t, syscall.SIGTERM)
+		running.mustExit(t, 0)
+	}
+	if args[0] != "disable" {
+		env, command := unitCommand(t, unit, g.local)
+		g.units[unit] = start(t, env, command...)
+		g.units[unit].awaitOutput(t, "serving /metrics")
+	}
+}
+
+// unitCommand returns the variables and the arguments that systemd would start a shipped unit's command with.
+func unitCommand(t *testing.T, unit string, local *strings.Replacer) (env, args []string) {
+	t.Helper()
+	var command string
+	for line := range strings.Lines(local.Replace(bootstrapRead(t, "../../examples/systemd", unit+".service"))) {
+		switch key, value, _ := strings.Cut(strings.TrimSpace(line), "="); key {
+		case "Environment":
+			env = append(env, value)
+		case "EnvironmentFile":
+			env = append(env, strings.Split(strings.TrimSpace(bootstrapRead(t, value)), "\n")...)
+		case "ExecStart":
+			command = strings.TrimPrefix(value, "/usr/bin/consulhook ")
+		}
+	}
+	values := map[string]string{}
+	for _, variable := range env {
+		name, value, _ := strings.Cut(variable, "=")
+		values[name] = value
+	}
+	return env, strings.Fields(os.Expand(command, func(name string) string { return values[name] }))
+}
+
+func TestTheProductionGuide(t *testing.T) {
+	t.Parallel()
+	g := startGuideNode(t)
+	old := g.nomad.Run(t, newProxyJob("a").withTemplate(t, g.proxyRig).String())
+	g.awaitInstances(t, old, 1)
+	leak := &consulapi.ACLLoginParams{
+		AuthMethod: "nomad-workloads", BearerToken: g.taskJWT(t, old, "consul_default"), Meta: map[string]string{"requested_by": "nomad_task_leaked"},
+	}
+	_, _, err := g.consul.Client.ACL().Login(leak, nil)
+	must.NoError(t, err)
+
+	g.follow(t, "Before")
+	must.StrContains(t, g.follow(t, "1."), "Errors: 0")
+
+	g.follow(t, "2.")
+	must.StrContains(t, g.follow(t, "2."), "Errors: 0")
+	job := newProxyJob("a").withTemplate(t, g.proxyRig)
+	deployed := g.nomad.Run(t, job.String())
+	metrics := g.follow(t, "2.")
+	must.StrContains(t, metrics, "tokens_held 2\n")
+	must.RegexMatch(t, regexp.MustCompile(`^(.*fallbacks_total.* 0\n)+consulhook_proxy_tokens_held`), metrics)
+
+	g.follow(t, "4.")
+	must.StrContains(t, g.follow(t, "4."), "1 dead")
+	must.Len(t, 1, g.tokensNamed(t, "leaked"))
+	g.follow(t, "4.")
+	awaitCount(t, 0, "leaked tokens", func() int { return len(g.tokensNamed(t, "leaked")) })
+	g.follow(t, "5.")
+
+	g.follow(t, "6.")
+	must.StrContains(t, g.follow(t, "6."), "Errors: 0")
+	_, _, err = g.consul.ClientWith(t, g.nodeToken).ACL().TokenReadSelf(nil)
+	must.Error(t, err)
+	g.stopAndLeaveNothing(t, g.nomad.Run(t, newProxyJob("a").String()))
+	must.StrNotContains(t, g.units["consulhook-proxy"].output(), "[WARN]")
+
+	g.follow(t, "7.")
+	for _, alloc := range []*api.Allocation{old, deployed} {
+		g.awaitRendered(t, alloc, "after the upgrade")
+		current, _, err := g.nomad.Client.Allocations().Info(alloc.ID, nil)
+		must.NoError(t, err)
+		must.Eq(t, api.AllocClientStatusRunning, current.ClientStatus)
+		must.Zero(t, current.TaskStates[alloc.JobID].Restarts)
+		must.Len(t, 2, g.tokensNamed(t, alloc.JobID))
+	}
+
+	g.follow(t, "8.")
+	must.SliceEmpty(t, g.consul.TokensOf(t, deployed.ID))
+	must.SliceEmpty(t, g.consul.InstancesOf(t, deployed.ID))
+	g.awaitInstances(t, g.nomad.Run(t, newProxyJob("a").String()), 1)
+}
