@@ -160,13 +160,15 @@ func (g *connectionGauge) before(b *testing.B, target string) (address string) {
 func BenchmarkProxyLoad(b *testing.B) {
 	const allocations, limitMiB, connectionLimit = 500, 100, 32
 	r := startBenchRig(b, proxyRigOptions{consulConfig: `limits { http_max_conns_per_client = 10000 }`})
+	// No task runs, so there is nothing to stop gently.
+	defer r.nomad.Kill()
 	var toNomad connectionGauge
 	r.env = append(r.env, "NOMAD_ADDR=http://"+toNomad.before(b, strings.TrimPrefix(r.nomad.Address, "http://")))
 	r.startProxy(b, "--nomad-rpc", toNomad.before(b, r.nomad.RPCAddress))
 
 	for started := 100; started <= allocations; started += 100 {
 		job := newProxyJob("a")
-		job.group = "count = 100\nephemeral_disk { size = 2 }"
+		job.group = "count = 100\nephemeral_disk { size = 10 }"
 		job.task = `template {
         data        = "{{ key \"default/a\" }}{{ key \"default/b\" }}"
         destination = "local/value"

@@ -96,6 +96,11 @@ func (a *allocation) learn(alloc *api.Allocation, node *api.Node) (err error) {
 	if a.hook != nil {
 		return nil
 	}
+	// Allocations share one copy of the node for as long as it does not change.
+	if last := a.lastNode.Swap(node); last != nil && last.ID == node.ID && last.ModifyIndex == node.ModifyIndex {
+		node = last
+		a.lastNode.Store(last)
+	}
 	a.nomadNode = node
 	signer := &timedSigner{Signer: a.options.Nomad.Signer(alloc), wait: a.options.nomadWait(), late: a.stopWaitingForSigner}
 	a.hook, err = a.node.NewHook(hooks.HookConfig{

@@ -13,9 +13,11 @@ import (
 	"net/http"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/nomad/api"
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -54,7 +56,8 @@ type Proxy struct {
 	metrics  *metrics
 	traffic  traffic
 	// unread holds the tokens that were just handed to Nomad, until it reads them back.
-	unread unreadTokens
+	unread   unreadTokens
+	lastNode atomic.Pointer[api.Node]
 	// polls spaces out the reads that no login waits for.
 	polls *rate.Limiter
 	// These keep a fault that lasts from filling the log.
