@@ -3,6 +3,8 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
+	"runtime/debug"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
@@ -10,6 +12,9 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/proxy"
 )
+
+// proxyGCPercent is low because the proxy's memory is mostly idle connections, which Go's default would double.
+const proxyGCPercent = 15
 
 type proxyFlags struct {
 	proxy.Options
@@ -80,6 +85,9 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	ctx, stop := interruptible(cmd)
 	defer stop()
 	outliveReaders()
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(proxyGCPercent)
+	}
 	f.Consul, f.CheckEvery, f.Logger = f.node.cluster(), f.node.checkEvery, newLogger(cmd)
 	p, err := proxy.Open(f.Options)
 	if err != nil {

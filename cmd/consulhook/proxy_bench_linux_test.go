@@ -16,6 +16,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/testutil"
+	"github.com/consulhook/consulhook/widmgr"
 )
 
 func medianTime(times []time.Duration) time.Duration {
@@ -155,27 +156,60 @@ func (g *connectionGauge) before(b *testing.B, target string) (address string) {
 	return listener.Addr().String()
 }
 
-// BenchmarkProxyLoad runs 500 real allocations, each with a service, and with a template that watches
-// two keys. The keys are missing, so that no task starts.
+// replayStart sends the proxy what Nomad's client sends when it starts an
+// allocation with a service, and with a template that watches two keys.
+func (r *proxyRig) replayStart(b *testing.B, client *consulapi.Client, alloc *api.Allocation) {
+	b.Helper()
+	login := func(handle widmgr.Handle) string {
+		params := &consulapi.ACLLoginParams{
+			AuthMethod: "nomad-workloads", BearerToken: signIdentity(b, r.nomad, alloc, handle), Meta: map[string]string{"requested_by": "nomad_"},
+		}
+		token, _, err := client.ACL().Login(params, nil)
+		must.NoError(b, err)
+		_, _, err = client.ACL().TokenReadSelf(&consulapi.QueryOptions{Token: token.SecretID, AllowStale: true})
+		must.NoError(b, err)
+		return token.SecretID
+	}
+	name := alloc.JobID + "-a"
+	serviceToken := login(widmgr.Handle{Kind: widmgr.KindService, Identity: "consul-service_" + name + "-", Workload: name, Name: name})
+	watch := &consulapi.QueryOptions{Token: login(taskIdentity(alloc, "consul_default")), WaitIndex: 1 << 40}
+	service := &consulapi.AgentServiceRegistration{ID: "_nomad-task-" + alloc.ID + "-group-web-" + name + "-", Name: name}
+	must.NoError(b, client.Agent().ServiceRegisterOpts(service, consulapi.ServiceRegisterOpts{Token: serviceToken}))
+	for _, key := range []string{"default/a", "default/b"} {
+		go func() { _, _, _ = client.KV().Get(key, watch.WithContext(b.Context())) }() // It lasts to the end.
+	}
+}
+
+// BenchmarkProxyLoad has a real server place 500 allocations. Their client is down, and its calls are replayed.
 func BenchmarkProxyLoad(b *testing.B) {
 	const allocations, limitMiB, connectionLimit = 500, 100, 32
-	r := startBenchRig(b, proxyRigOptions{consulConfig: `limits { http_max_conns_per_client = 10000 }`})
-	// No task runs, so there is nothing to stop gently.
-	defer r.nomad.Kill()
+	r := startBenchRig(b, proxyRigOptions{restartable: true, consulConfig: `limits { http_max_conns_per_client = 10000 }`})
 	var toNomad connectionGauge
-	r.env = append(r.env, "NOMAD_ADDR=http://"+toNomad.before(b, strings.TrimPrefix(r.nomad.Address, "http://")))
-	r.startProxy(b, "--nomad-rpc", toNomad.before(b, r.nomad.RPCAddress))
+	r.env = append(r.env, "NOMAD_ADDR=http://"+toNomad.before(b, strings.TrimPrefix(r.server.Address, "http://")))
+	r.startProxy(b, "--nomad-rpc", toNomad.before(b, r.server.RPCAddress))
+	r.nomad.Kill()
+	job := newProxyJob("a").withTemplate(b, r)
+	job.group = fmt.Sprintf("count = %d\nephemeral_disk { size = 10 }", allocations)
+	r.server.Submit(b, job.String())
+	var stubs []*api.AllocationListStub
+	awaitCount(b, allocations, "allocations", func() int {
+		stubs, _, _ = r.server.Client.Jobs().Allocations(job.name, false, nil) // An error counts as none.
+		return len(stubs)
+	})
 
-	for started := 100; started <= allocations; started += 100 {
-		job := newProxyJob("a")
-		job.group = "count = 100\nephemeral_disk { size = 10 }"
-		job.task = `template {
-        data        = "{{ key \"default/a\" }}{{ key \"default/b\" }}"
-        destination = "local/value"
-      }`
-		r.nomad.Submit(b, job.String())
-		awaitCount(b, 2*started, "blocking reads", func() int { return len(r.underWay(testutil.Match{Path: "/v1/kv/", Contains: "index="})) })
+	r.nomad.RPCAddress = r.server.RPCAddress
+	client, err := consulapi.NewClient(&consulapi.Config{Address: r.address, Token: r.nodeToken})
+	must.NoError(b, err)
+	var replaying sync.WaitGroup
+	for share := range slices.Chunk(stubs, allocations/50) {
+		replaying.Go(func() {
+			for _, stub := range share {
+				r.replayStart(b, client, &api.Allocation{ID: stub.ID, JobID: job.name})
+			}
+		})
 	}
+	replaying.Wait()
+	awaitCount(b, 2*allocations, "blocking reads", func() int { return len(r.underWay(testutil.Match{Path: "/v1/kv/"})) })
 	must.Eq(b, 2*allocations, r.metric(b, "tokens_held"))
 	must.StrNotContains(b, r.process.output(), "passing Nomad's own login on")
 	peak, connections := peakMemoryMiB(b, r.process.Process.Pid), toNomad.add(0)

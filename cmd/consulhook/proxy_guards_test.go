@@ -39,7 +39,7 @@ var proxyGuardCases = []proxyCase{
 }
 
 // signIdentity has Nomad's server sign one of an allocation's identities, as its client would.
-func signIdentity(t *testing.T, n *testutil.Nomad, alloc *api.Allocation, handle widmgr.Handle) string {
+func signIdentity(t testing.TB, n *testutil.Nomad, alloc *api.Allocation, handle widmgr.Handle) string {
 	t.Helper()
 	signer := widmgr.RPCSigner{Address: n.RPCAddress, Region: n.Region, Credential: func() (string, error) {
 		secret, err := os.ReadFile(filepath.Join(n.DataDir, "client", "secret-id"))

@@ -58,7 +58,7 @@ func startProxyRig(t testing.TB, options proxyRigOptions) *proxyRig {
 	r.nodeToken, r.toConsul = r.consul.NodeToken(t), testutil.StartProxy(t, r.consul.Address)
 	settings := testutil.NomadOptions{ACLs: true, ConsulAddress: r.toConsul.Address, ConsulToken: r.nodeToken}
 	if options.restartable {
-		settings.Join = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true})
+		settings.Join = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, Config: `server { heartbeat_grace = "1h" }`})
 	}
 	settings.BeforeStart = func(n *testutil.Nomad) {
 		r.nomad, r.toNomad = n, testutil.StartProxy(t, n.Address)

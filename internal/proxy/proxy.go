@@ -58,8 +58,9 @@ type Proxy struct {
 	// unread holds the tokens that were just handed to Nomad, until it reads them back.
 	unread   unreadTokens
 	lastNode atomic.Pointer[api.Node]
-	// polls spaces out the reads that no login waits for.
-	polls *rate.Limiter
+	// pollRate and polling limit the reads of Nomad that no login waits for.
+	pollRate *rate.Limiter
+	polling  chan struct{}
 	// These keep a fault that lasts from filling the log.
 	warnOfToken, warnOfNomad rate.Sometimes
 
@@ -76,7 +77,8 @@ type Proxy struct {
 func Open(options Options) (_ *Proxy, err error) {
 	p := &Proxy{
 		options: options, log: options.Logger, keys: &keyring{fetch: options.Nomad.Keys, wait: options.nomadWait()},
-		polls: rate.NewLimiter(pollsPerSecond, pollsPerSecond), allocations: map[string]*allocation{},
+		pollRate: rate.NewLimiter(pollsPerSecond, pollsPerSecond), polling: make(chan struct{}, pollsAtOnce),
+		allocations: map[string]*allocation{},
 		warnOfToken: rate.Sometimes{Interval: warnEvery}, warnOfNomad: rate.Sometimes{Interval: warnEvery},
 	}
 	p.metrics = newMetrics(func() consultoken.Totals { return p.tokens.Totals() })

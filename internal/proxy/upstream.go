@@ -52,6 +52,8 @@ func newUpstream(config *api.Config) (*upstream, error) {
 	}
 	u.transport.DisableCompression, u.transport.DisableKeepAlives = true, false
 	u.transport.MaxIdleConnsPerHost = consultoken.DefaultMaxInFlight
+	// Each blocking read holds both buffers for minutes. Large bodies bypass them.
+	u.transport.ReadBufferSize, u.transport.WriteBufferSize = 1024, 512
 	return u, nil
 }
 

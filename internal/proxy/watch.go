@@ -22,20 +22,22 @@ const (
 	failingPause   = 10 * time.Second
 	longestPause   = 2 * time.Minute
 	pollsPerSecond = 100
-	warnEvery      = time.Minute
+	// pollsAtOnce leaves connections to Nomad free for the reads that logins wait for.
+	pollsAtOnce = 4
+	warnEvery   = time.Minute
 )
 
 // watch follows the allocation until it ends, or the proxy closes.
 func (a *allocation) watch() {
-	for pause := startingPause; ; {
+	for pause, hinted := startingPause, false; ; {
 		select {
 		case <-a.changed:
-			pause = firstPause
+			pause, hinted = firstPause, true
 		case <-time.After(pause - rand.N(pause/4)):
 			pause = min(2*pause, longestPause)
 		case <-a.closing.Done():
 		}
-		if a.polls.Wait(a.closing) != nil {
+		if a.pollRate.Wait(a.closing) != nil {
 			return
 		}
 		switch over, err := a.refresh(); {
@@ -47,6 +49,8 @@ func (a *allocation) watch() {
 		case a.isStarting():
 			// Only the allocation says that a start which waits for Consul should stop.
 			pause = min(pause, startingPause)
+		case !hinted:
+			pause = longestPause
 		}
 	}
 }
@@ -54,7 +58,7 @@ func (a *allocation) watch() {
 // refresh reads the allocation and tells the hook. An error from Nomad proves nothing about it.
 func (a *allocation) refresh() (over bool, err error) {
 	local := a.options.Nomad
-	alloc, err := local.Allocation(a.closing, a.id, 0)
+	alloc, err := a.poll()
 	switch {
 	case errors.Is(err, nomad.ErrUnknownAlloc):
 		return a.followPurged(), nil
@@ -74,6 +78,12 @@ func (a *allocation) refresh() (over bool, err error) {
 	}
 	a.update(alloc)
 	return false, nil
+}
+
+func (a *allocation) poll() (*api.Allocation, error) {
+	a.polling <- struct{}{}
+	defer func() { <-a.polling }()
+	return a.options.Nomad.Allocation(a.closing, a.id, 0)
 }
 
 func (a *allocation) update(alloc *api.Allocation) {
