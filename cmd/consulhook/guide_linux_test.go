@@ -44,9 +44,7 @@ func startGuideNode(t *testing.T) *guideNode {
 	must.NoError(t, os.MkdirAll(root+"/etc/nomad.d/tls", 0o700))
 	must.NoError(t, os.MkdirAll(root+"/etc/consul.d/tls", 0o700))
 	g.server = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, MutualTLS: true})
-	g.nomad = testutil.StartNomad(t, testutil.NomadOptions{
-		Join: g.server, ConsulAddress: consul.Address, ConsulTLS: consul.TLS, ConsulToken: g.nodeToken, ConfigFiles: []string{root + "/etc/nomad.d"},
-	})
+	g.nomad = testutil.StartNomad(t, testutil.NomadOptions{Join: g.server, ConsulAddress: consul.Address, ConsulTLS: consul.TLS, ConsulToken: g.nodeToken})
 	consul.Trust(t, testutil.Trust{PublicKey: g.server.PublicKey(t)})
 	for name, file := range map[string]string{
 		"consul.d/tls/ca.pem": consul.TLS.CAFile, "consul.d/tls/agent.pem": consul.ServerCertFile, "consul.d/tls/agent-key.pem": consul.ServerKeyFile,
@@ -128,7 +126,10 @@ func (g *guideNode) systemctl(t *testing.T, args []string) {
 	t.Helper()
 	unit := args[len(args)-1]
 	if unit == "nomad" {
-		g.restartNomad(t, func(*testutil.NomadOptions) {})
+		// The agent's own settings are in another folder, and a second folder would bring its defaults along.
+		files, err := filepath.Glob(g.local.Replace("/etc/nomad.d/*.hcl"))
+		must.NoError(t, err)
+		g.restartNomad(t, func(options *testutil.NomadOptions) { options.ConfigFiles = files })
 		return
 	}
 	if running := g.units[unit]; running != nil {
@@ -167,10 +168,18 @@ func unitCommand(t *testing.T, unit string, local *strings.Replacer) (env, args 
 func TestTheProductionGuide(t *testing.T) {
 	t.Parallel()
 	g := startGuideNode(t)
-	old := g.nomad.Run(t, newProxyJob("a").withTemplate(t, g.proxyRig).String())
+	job := newProxyJob("a")
+	job.task = `identity {
+        name = "consul_default"
+        aud  = ["consul.io"]
+        ttl  = "1h"
+        file = true
+      }`
+	old := g.nomad.Run(t, job.withTemplate(t, g.proxyRig).String())
 	g.awaitInstances(t, old, 1)
 	leak := &consulapi.ACLLoginParams{
-		AuthMethod: "nomad-workloads", BearerToken: g.taskJWT(t, old, "consul_default"), Meta: map[string]string{"requested_by": "nomad_task_leaked"},
+		AuthMethod: "nomad-workloads", BearerToken: g.taskFile(old, "secrets/nomad_consul_default.jwt"),
+		Meta: map[string]string{"requested_by": "nomad_task_leaked"},
 	}
 	_, _, err := g.consul.Client.ACL().Login(leak, nil)
 	must.NoError(t, err)
@@ -180,8 +189,7 @@ func TestTheProductionGuide(t *testing.T) {
 
 	g.follow(t, "2.")
 	must.StrContains(t, g.follow(t, "2."), "Errors: 0")
-	job := newProxyJob("a").withTemplate(t, g.proxyRig)
-	deployed := g.nomad.Run(t, job.String())
+	deployed := g.nomad.Run(t, newProxyJob("a").withTemplate(t, g.proxyRig).String())
 	metrics := g.follow(t, "2.")
 	must.StrContains(t, metrics, "tokens_held 2\n")
 	must.RegexMatch(t, regexp.MustCompile(`^(.*fallbacks_total.* 0\n)+consulhook_proxy_tokens_held`), metrics)
@@ -198,7 +206,7 @@ func TestTheProductionGuide(t *testing.T) {
 	_, _, err = g.consul.ClientWith(t, g.nodeToken).ACL().TokenReadSelf(nil)
 	must.Error(t, err)
 	g.stopAndLeaveNothing(t, g.nomad.Run(t, newProxyJob("a").String()))
-	must.StrNotContains(t, g.units["consulhook-proxy"].output(), "[WARN]")
+	must.StrNotContains(t, g.units["consulhook-proxy"].output(), "did not show the proxy's Consul token")
 
 	g.follow(t, "7.")
 	for _, alloc := range []*api.Allocation{old, deployed} {

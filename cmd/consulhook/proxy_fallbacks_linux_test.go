@@ -8,6 +8,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
+	"golang.org/x/sys/unix"
 
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -52,6 +53,17 @@ func TestProxyFallsBackOnNomadsOwnLogins(t *testing.T) {
 		{"Nomad uses other auth methods", func(t *testing.T, r *proxyRig) {
 			r.startProxy(t, "--task-auth-method=other", "--service-auth-method=other")
 			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "other-auth-method", 2))
+		}},
+		{"the ledger cannot be written", func(t *testing.T, r *proxyRig) {
+			must.NoError(t, unix.Prlimit(r.process.Process.Pid, unix.RLIMIT_FSIZE, &unix.Rlimit{}, nil))
+			job := newProxyJob("a")
+			alloc := r.nomad.Run(t, job.String())
+			must.Eq(t, 2, r.fallbacks(t, "ledger-unwritable"))
+			r.awaitTokens(t, alloc, 0)
+			must.Len(t, 2, r.tokensNamed(t, job.name))
+			r.awaitOwnToken(t, job.name+"-a")
+			r.nomad.Stop(t, alloc)
+			awaitCount(t, 0, "tokens", func() int { return len(r.tokensNamed(t, job.name)) })
 		}},
 		{"Consul refuses the hook's login, and takes Nomad's", func(t *testing.T, r *proxyRig) {
 			job := newProxyJob("a")
