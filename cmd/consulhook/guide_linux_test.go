@@ -58,7 +58,7 @@ func startGuideNode(t *testing.T) *guideNode {
 		at := func(i int) string { return fmt.Sprint("127.0.0.1:", ports[i]) }
 		g.metrics = at(1)
 		g.local = strings.NewReplacer(
-			"/etc/", root+"/etc/", "${STATE_DIRECTORY}", root+"/state", "/usr/share/consulhook", checkout, "/opt/nomad/data", g.nomad.DataDir,
+			"/etc/", root+"/etc/", "/var/lib/", root+"/", "/usr/share/consulhook", checkout, "/opt/nomad/data", g.nomad.DataDir,
 			"127.0.0.1:8501", consul.Address, "https://127.0.0.1:4646", g.nomad.Address,
 			"127.0.0.1:8510", at(0), "127.0.0.1:9465", at(1), "127.0.0.1:9464", at(2), "--grace 2m", "--grace 0s")
 		return nil
@@ -137,32 +137,10 @@ func (g *guideNode) systemctl(t *testing.T, args []string) {
 		running.mustExit(t, 0)
 	}
 	if args[0] != "disable" {
-		env, command := unitCommand(t, unit, g.local)
-		g.units[unit] = start(t, env, command...)
+		env, command := readUnit(t, "../../examples/systemd/"+unit+".service", g.local)
+		g.units[unit] = start(t, env, command[1:]...)
 		g.units[unit].awaitOutput(t, "serving /metrics")
 	}
-}
-
-// unitCommand returns the variables and the arguments that systemd would start a shipped unit's command with.
-func unitCommand(t *testing.T, unit string, local *strings.Replacer) (env, args []string) {
-	t.Helper()
-	var command string
-	for line := range strings.Lines(local.Replace(bootstrapRead(t, "../../examples/systemd", unit+".service"))) {
-		switch key, value, _ := strings.Cut(strings.TrimSpace(line), "="); key {
-		case "Environment":
-			env = append(env, value)
-		case "EnvironmentFile":
-			env = append(env, strings.Split(strings.TrimSpace(bootstrapRead(t, value)), "\n")...)
-		case "ExecStart":
-			command = strings.TrimPrefix(value, "/usr/bin/consulhook ")
-		}
-	}
-	values := map[string]string{}
-	for _, variable := range env {
-		name, value, _ := strings.Cut(variable, "=")
-		values[name] = value
-	}
-	return env, strings.Fields(os.Expand(command, func(name string) string { return values[name] }))
 }
 
 func TestTheProductionGuide(t *testing.T) {
