@@ -9,7 +9,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/submit"
+	"github.com/consulhook/consulhook/internal/nomad/submit"
 )
 
 // Node returns a node in datacenter "dc1".

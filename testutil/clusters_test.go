@@ -12,7 +12,6 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/agentproc"
-	"github.com/consulhook/consulhook/internal/program"
 )
 
 const serviceJob = `
@@ -32,7 +31,7 @@ job "web" {
 func TestNomadIsMovedToAConsulThatDemandsCertificates(t *testing.T) {
 	t.Parallel()
 	c := StartConsul(t, ConsulOptions{MutualTLS: true})
-	path, err := program.Find("consul")
+	path, err := agentproc.Find("consul")
 	must.NoError(t, err)
 	members := func(env ...string) (string, error) {
 		cmd := exec.Command(path, "members")

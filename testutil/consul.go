@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/devconsul"
-	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/internal/consul/devconsul"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 )
 
 // ConsulOptions changes a Consul from a lone server whose ACLs are bootstrapped

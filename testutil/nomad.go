@@ -18,7 +18,6 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/agentproc"
-	"github.com/consulhook/consulhook/internal/program"
 )
 
 // NomadOptions changes a Nomad from one agent that is both server and client,
@@ -171,7 +170,7 @@ func (n *Nomad) Resume(t testing.TB) {
 }
 
 func (n *Nomad) start(t testing.TB) error {
-	path, err := program.Find("nomad")
+	path, err := agentproc.Find("nomad")
 	if err != nil {
 		return err
 	}

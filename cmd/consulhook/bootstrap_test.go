@@ -16,7 +16,7 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/program"
+	"github.com/consulhook/consulhook/internal/agentproc"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -185,7 +185,7 @@ func TestBootstrapEquipsANomadServerAndExec(t *testing.T) {
 	t.Run("exec logs in for a token that expires", func(t *testing.T) {
 		wrapper, err := exec.LookPath("consulhook")
 		must.NoError(t, err)
-		reader, err := program.Find("consul")
+		reader, err := agentproc.Find("consul")
 		must.NoError(t, err)
 		script := fmt.Sprintf(`%q exec --auth-method nomad-workloads-exec -- /bin/sh -c '"$0" kv get default/greeting && "$0" acl token read -self | grep -v SecretID' %q > local/report`, wrapper, reader)
 		job := doctorJob{id: "reader", script: script, task: fmt.Sprintf(bootstrapExecTask, consul.Address)}
@@ -232,7 +232,7 @@ func TestBootstrapWithoutNomadsAddress(t *testing.T) {
 
 func TestBootstrapWithOpenTofu(t *testing.T) {
 	t.Parallel()
-	tofu, err := program.Find("tofu")
+	tofu, err := agentproc.Find("tofu")
 	must.NoError(t, err, must.Sprint("`make test` installs OpenTofu"))
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true})
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{})

@@ -44,19 +44,16 @@ func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
 	}
 }
 
-// commandPackages holds the package in internal/ of each command that has one.
-var commandPackages = map[string]string{
-	"bootstrap": "bootstrap", "doctor": "doctor", "exec": "taskexec", "plan": "plan",
-	"proxy": "proxy", "reap": "reap", "run": "run", "smoke": "smoke",
-}
+// commandPackages are those in internal/ that are each one command's, and named after it.
+var commandPackages = []string{"bootstrap", "doctor", "exec", "plan", "proxy", "reap", "run", "smoke"}
 
 // What two commands need belongs in a package below both.
 func TestNoCommandImportsAnother(t *testing.T) {
 	t.Parallel()
 	const internal = "github.com/consulhook/consulhook/internal/"
 	commandOf := func(path string) string {
-		for command, name := range commandPackages {
-			if strings.HasPrefix(path+"/", internal+name+"/") {
+		for _, command := range commandPackages {
+			if strings.HasPrefix(path+"/", internal+command+"/") {
 				return command
 			}
 		}

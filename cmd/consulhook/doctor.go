@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/doctor"
-	"github.com/consulhook/consulhook/internal/jobfile"
+	"github.com/consulhook/consulhook/internal/nomad/jobfile"
 )
 
 // liveLimit is the default time limit of a run that looks at allocations.

@@ -16,8 +16,8 @@ import (
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/doctor"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/testutil"
 )
 

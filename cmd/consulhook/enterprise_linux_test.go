@@ -10,7 +10,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/program"
+	"github.com/consulhook/consulhook/internal/agentproc"
 )
 
 // writeScript makes a program of a shell script, in a folder of its own.
@@ -26,7 +26,7 @@ func writeScript(t *testing.T, name, script string) string {
 
 func TestSmokeWithConsulEnterprise(t *testing.T) {
 	t.Parallel()
-	community, err := program.Find("consul")
+	community, err := agentproc.Find("consul")
 	must.NoError(t, err)
 	// The stand-in demands a licence, and then runs the real Consul.
 	enterprise := writeScript(t, "consul", fmt.Sprintf(`

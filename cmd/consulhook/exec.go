@@ -8,11 +8,11 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/taskexec"
+	"github.com/consulhook/consulhook/internal/exec"
 )
 
 func newExecCommand() *cobra.Command {
-	var options taskexec.Options
+	var options exec.Options
 	cmd := &cobra.Command{
 		Use:   "exec [flags] -- COMMAND [ARGUMENT...]",
 		Short: "Run a task's command with a Consul token that is kept valid",
@@ -50,18 +50,18 @@ if the command does not exist, 126 if it cannot be run, and 1 if the login fails
 	return cmd
 }
 
-func runExec(cmd *cobra.Command, options taskexec.Options) error {
+func runExec(cmd *cobra.Command, options exec.Options) error {
 	if err := checkExecUsage(cmd, options); err != nil {
 		return err
 	}
 	if !cmd.Flags().Changed("on-rotate") {
-		options.OnRotate = taskexec.Restart
+		options.OnRotate = exec.Restart
 		if options.TokenFile != "" {
-			options.OnRotate = taskexec.None
+			options.OnRotate = exec.None
 		}
 	}
-	code, err := taskexec.Run(options)
-	if unstarted, ok := errors.AsType[*taskexec.StartError](err); ok {
+	code, err := exec.Run(options)
+	if unstarted, ok := errors.AsType[*exec.StartError](err); ok {
 		cmd.PrintErrln("consulhook:", printable(err.Error()))
 		return exitStatus(unstarted.ExitCode())
 	}
@@ -71,7 +71,7 @@ func runExec(cmd *cobra.Command, options taskexec.Options) error {
 	return exitStatus(code)
 }
 
-func checkExecUsage(cmd *cobra.Command, options taskexec.Options) error {
+func checkExecUsage(cmd *cobra.Command, options exec.Options) error {
 	// An unset variable in a script must not quietly choose another behaviour.
 	for _, name := range []string{"identity", "jwt-file", "auth-method", "auth-method-namespace", "token-file"} {
 		if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" {

@@ -13,7 +13,7 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/program"
+	"github.com/consulhook/consulhook/internal/agentproc"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -56,7 +56,7 @@ func (c execCluster) runExample(t *testing.T, wrapper, variables string) *nomada
 	t.Helper()
 	example, err := os.ReadFile("../../examples/exec.nomad.hcl")
 	must.NoError(t, err)
-	consul, err := program.Find("consul")
+	consul, err := agentproc.Find("consul")
 	must.NoError(t, err)
 	job, err := c.nomad.Client.Jobs().ParseHCLOpts(&nomadapi.JobsParseRequest{
 		// Nomad renews these JWTs before the first token is due.
@@ -157,9 +157,9 @@ func TestExecOnNomad(t *testing.T) {
 	failuresBefore := failures()
 
 	t.Run("a command reaches both systems, without stock Nomad's token", func(t *testing.T) {
-		consul, err := program.Find("consul")
+		consul, err := agentproc.Find("consul")
 		must.NoError(t, err)
-		nomad, err := program.Find("nomad")
+		nomad, err := agentproc.Find("nomad")
 		must.NoError(t, err)
 		hcl := fmt.Sprintf(execBothSystemsJob, wrapper, execBothSystemsScript, consul, nomad, c.consul.Address)
 		batch := c.nomad.AwaitAlloc(t, c.nomad.Submit(t, hcl), nomadapi.AllocClientStatusComplete)

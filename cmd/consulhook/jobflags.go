@@ -14,8 +14,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/spf13/cobra"
 
-	"github.com/consulhook/consulhook/internal/jobfile"
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobfile"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 )
 
 // maxParsers limits how many job files are parsed at a time. Each takes a Nomad process.

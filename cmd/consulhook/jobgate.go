@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/consulhook/consulhook/internal/jobfile"
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobfile"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 )
 
 // jobGate passes or fails each job file, for a command whose report on one job is an R.

@@ -12,7 +12,6 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/agentproc"
-	"github.com/consulhook/consulhook/internal/program"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -27,7 +26,7 @@ func baseEnv(t testing.TB) []string {
 	// The race detector otherwise sleeps for a second at each exit.
 	env := append(agentproc.Environ(), "GORACE=atexit_sleep_ms=0")
 	for _, name := range []string{"consul", "nomad"} {
-		path, err := program.Find(name)
+		path, err := agentproc.Find(name)
 		must.NoError(t, err)
 		env = append(env, strings.ToUpper(name)+"_BIN="+path)
 	}

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/consulhook/consulhook/internal/jobfile"
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobfile"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/internal/plan"
 )
 

@@ -7,7 +7,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/internal/smoke"
 	"github.com/consulhook/consulhook/widmgr"
 )

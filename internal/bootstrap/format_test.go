@@ -18,7 +18,7 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/testutil"
 )
 

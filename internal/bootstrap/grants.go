@@ -9,7 +9,7 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/internal/aclrules"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
 )
 
 // grants is what a role allows.

@@ -10,9 +10,9 @@ import (
 	"github.com/go-jose/go-jose/v4"
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad"
-	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 )
 
 // chooseKeys gives each method the keys that the options name. Unless ReplaceTrust

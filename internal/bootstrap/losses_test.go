@@ -12,7 +12,6 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/agentproc"
-	"github.com/consulhook/consulhook/internal/program"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -38,7 +37,7 @@ func TestAdoptingAClusterThatNomadSetUp(t *testing.T) {
 	t.Parallel()
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: consul.Address, ConsulToken: consul.NodeToken(t), ACLs: true})
-	path, err := program.Find("nomad")
+	path, err := agentproc.Find("nomad")
 	must.NoError(t, err)
 	setup := exec.Command(path, "setup", "consul", "-y", "-jwks-url", nomad.JWKSURL())
 	setup.Env = slices.Concat(agentproc.Environ(), nomad.Env(), consul.Env(consul.ManagementToken))

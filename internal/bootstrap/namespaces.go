@@ -11,10 +11,10 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 // besideKeysTimeout is short, as only Consul's servers need to reach that address.

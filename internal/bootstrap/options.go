@@ -17,7 +17,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	nomadapi "github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 )
 
 // The parts that [Options.Only] takes.

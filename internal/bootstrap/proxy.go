@@ -17,8 +17,8 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/textfile"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 const (

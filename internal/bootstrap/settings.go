@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/textfile"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 const nomadConfig = `# ` + mark + `, which undoes edits while this line is here.

@@ -13,8 +13,8 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/textfile"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 // The names that --rotate and --retire take. An agent's is agentPrefix and its

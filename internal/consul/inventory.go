@@ -17,8 +17,8 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/request"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 // DefaultAuthMethods returns the auth methods of the hook and of `consulhook exec`.

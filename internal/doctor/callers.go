@@ -8,7 +8,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/jobtemplate"
+	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 	"github.com/consulhook/consulhook/internal/request"
 )
 

@@ -8,8 +8,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/aclrules"
-	"github.com/consulhook/consulhook/internal/jobtemplate"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
+	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 	"github.com/consulhook/consulhook/taskenv"
 )
 

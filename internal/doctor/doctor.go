@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 )
 
 // DefaultTimeout is the usual limit for the checks of the two systems.

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 )
 
 // Level says how much a finding matters.

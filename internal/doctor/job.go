@@ -15,9 +15,9 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/jobplan"
-	"github.com/consulhook/consulhook/internal/program"
-	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/internal/agentproc"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -157,7 +157,7 @@ func (c *checker) checkGroup(ctx context.Context, t trust, result jobplan.Result
 
 func unplanned(err error) []Finding {
 	// A job is not to blame for a parser that is missing, down or slow.
-	if _, missing := errors.AsType[*program.MissingError](err); missing {
+	if _, missing := errors.AsType[*agentproc.MissingError](err); missing {
 		return []Finding{Job.found(Warning, NotChecked, "not checked: "+err.Error(),
 			"put the nomad program on PATH or in NOMAD_BIN, or give the job as the JSON that `nomad job run -output JOBFILE` prints")}
 	}

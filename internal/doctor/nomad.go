@@ -16,8 +16,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/jwks"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/widmgr"
 )

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/widmgr"
 )
 

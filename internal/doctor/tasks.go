@@ -12,8 +12,8 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/jobplan"
-	"github.com/consulhook/consulhook/internal/jobtemplate"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 	"github.com/consulhook/consulhook/widmgr"
 )
 

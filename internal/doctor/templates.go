@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/consulhook/consulhook/internal/aclrules"
-	"github.com/consulhook/consulhook/internal/jobplan"
-	"github.com/consulhook/consulhook/internal/jobtemplate"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 )
 
 // taskTemplates is the templates of one task, and what is known of its token.

@@ -7,8 +7,8 @@ import (
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/aclrules"
-	"github.com/consulhook/consulhook/internal/jobtemplate"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
+	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 )
 
 func TestVerdictsOnTemplates(t *testing.T) {

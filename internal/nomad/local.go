@@ -17,7 +17,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
 )
 

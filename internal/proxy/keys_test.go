@@ -12,7 +12,7 @@ import (
 	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 )
 
 func newKeyAndJWT(t *testing.T) (jose.JSONWebKey, string) {

@@ -17,9 +17,9 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 )
 
 // authMethod is an auth method that some Nomad cluster logs in with.

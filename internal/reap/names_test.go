@@ -14,7 +14,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/jobfile"
+	"github.com/consulhook/consulhook/internal/nomad/jobfile"
 	"github.com/consulhook/consulhook/testutil"
 )
 

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/jwks"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 )
 
 // errUnpaired is the start of the error for a Nomad and a Consul that may not belong together.

@@ -9,7 +9,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/workloadauth"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 )
 
 // roleRules tells from a token's roles which Nomad namespace logged in. All its

@@ -17,7 +17,6 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/nomad"
-	"github.com/consulhook/consulhook/internal/tokendir"
 )
 
 // exitWait is how long a process that was asked to exit waits for its logouts.
@@ -48,7 +47,7 @@ type follower struct {
 	Options
 	nomadNode *api.Node
 	node      *hooks.Node
-	files     *tokendir.Dir
+	files     *tokenDir
 	hook      *hooks.Hook
 	// latest is what the hook last published.
 	latest atomic.Pointer[[]Published]
@@ -75,7 +74,7 @@ func Run(ctx context.Context, options Options) (err error) {
 
 	recorded := f.node.Allocations()
 	f.endOthers(ctx, recorded)
-	defer func() { f.files.Close() }()
+	defer func() { f.files.close() }()
 	state, err := f.firstLook(ctx, slices.Contains(recorded, f.AllocID))
 	if err != nil {
 		return errors.Join(err, f.drain(ctx, true))
@@ -123,7 +122,7 @@ func (f *follower) firstLook(ctx context.Context, inLedger bool) (state firstSta
 	case f.Nomad.HasEnded(state.alloc):
 		state.fate = ended
 	}
-	if f.files, err = tokendir.Open(f.TokenDir, f.node.Tokens(f.AllocID)); err != nil {
+	if f.files, err = openTokenDir(f.TokenDir, f.node.Tokens(f.AllocID)); err != nil {
 		return state, err
 	}
 	f.hook, err = f.node.NewHook(hooks.HookConfig{Alloc: state.alloc, Node: f.nomadNode, Signer: f.Nomad.Signer(state.alloc), Publish: f.publish})
@@ -132,13 +131,13 @@ func (f *follower) firstLook(ctx context.Context, inLedger bool) (state firstSta
 
 func (f *follower) publish(tokens []consultoken.Token) error {
 	tokens = slices.DeleteFunc(tokens, func(token consultoken.Token) bool { return token.Gone })
-	if err := f.files.Sync(tokens); err != nil {
+	if err := f.files.sync(tokens); err != nil {
 		return err
 	}
 	f.Logger.Info("published Consul tokens", "alloc_id", f.AllocID, "count", len(tokens))
 	published := make([]Published, len(tokens))
 	for i, token := range tokens {
-		published[i] = Published{token, f.files.Path(token)}
+		published[i] = Published{token, f.files.fileOf(token)}
 	}
 	f.latest.Store(&published)
 	return nil
@@ -165,7 +164,7 @@ func (f *follower) leave(ctx context.Context, fate fate, failed bool) error {
 		f.Logger.Info("revoking the tokens", "alloc_id", f.AllocID)
 		err = f.hook.Revoke()
 	}
-	return errors.Join(err, f.files.Sync(nil), f.drain(ctx, fate == running || f.Once))
+	return errors.Join(err, f.files.sync(nil), f.drain(ctx, fate == running || f.Once))
 }
 
 // drain waits until every logout is done. It has no time limit, unless the

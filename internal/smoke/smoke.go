@@ -15,10 +15,10 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/devconsul"
-	"github.com/consulhook/consulhook/internal/jobplan"
+	"github.com/consulhook/consulhook/internal/consul/devconsul"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/internal/request"
-	"github.com/consulhook/consulhook/internal/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
