@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
@@ -12,9 +11,6 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/proxy"
 )
-
-// proxyGCPercent is low because the proxy's memory is mostly idle connections, which Go's default would double.
-const proxyGCPercent = 15
 
 type proxyFlags struct {
 	proxy.Options
@@ -86,7 +82,7 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	defer stop()
 	outliveReaders()
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(proxyGCPercent)
+		go limitGarbage(ctx)
 	}
 	f.Consul, f.CheckEvery, f.Logger = f.node.cluster(), f.node.checkEvery, newLogger(cmd)
 	p, err := proxy.Open(f.Options)

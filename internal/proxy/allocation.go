@@ -33,6 +33,7 @@ type allocation struct {
 
 	mu        sync.Mutex
 	hook      *hooks.Hook
+	signer    *hookSigner
 	nomadNode *api.Node
 	// prerun is the latest Prerun. It is nil if a new one may begin.
 	prerun *prerun
@@ -102,9 +103,9 @@ func (a *allocation) learn(alloc *api.Allocation, node *api.Node) (err error) {
 		a.lastNode.Store(last)
 	}
 	a.nomadNode = node
-	signer := &timedSigner{Signer: a.options.Nomad.Signer(alloc), wait: a.options.nomadWait(), late: a.stopWaitingForSigner}
+	a.signer = &hookSigner{Signer: a.options.Nomad.Signer(alloc), wait: a.options.nomadWait(), late: a.stopWaitingForSigner}
 	a.hook, err = a.node.NewHook(hooks.HookConfig{
-		Alloc: alloc, Node: node, Signer: signer,
+		Alloc: alloc, Node: node, Signer: a.signer,
 		// Nomad keeps the first token that it is given, and the transport swaps it.
 		Publish: func([]consultoken.Token) error { return nil }, KeepReplaced: true,
 	})

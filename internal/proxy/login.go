@@ -14,6 +14,8 @@ import (
 
 	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
+	nomadapi "github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/widmgr"
@@ -119,14 +121,18 @@ func (p *Proxy) hooksToken(ctx context.Context, l login) (none consultoken.Token
 	if err != nil {
 		return none, err
 	}
-	key, err := a.view.Load().keyFor(l, p.options.Consul)
+	granted, err := a.view.Load().grantFor(l, p.options.Consul)
 	if err != nil {
 		return none, err
+	}
+	// Stock Nomad can have signed another name than the service will have.
+	if cmp.Or(l.claims.Service, l.claims.Task) == granted.Name && !p.tokens.Started(id) {
+		a.signer.presented.Store(&widmgr.Identity{Handle: granted.Handle, JWT: widmgr.NewJWT(l.BearerToken), Expiration: l.claims.Expiry.Time()})
 	}
 	if err := a.awaitStart(ctx); err != nil {
 		return none, err
 	}
-	token, err := p.tokens.Lend(id, key)
+	token, err := p.tokens.Lend(id, granted.Key())
 	if err != nil {
 		return none, fallBack(noSuchLogin, err)
 	}
@@ -140,12 +146,14 @@ func (p *Proxy) ownAllocation(ctx context.Context, id string) (*allocation, erro
 	}
 	ctx, cancel := context.WithTimeout(ctx, p.options.nomadWait())
 	defer cancel()
+	var node *nomadapi.Node
+	var reading errgroup.Group
+	reading.Go(func() (err error) {
+		node, err = p.options.Nomad.Node(ctx)
+		return err
+	})
 	alloc, err := p.options.Nomad.Allocation(ctx, id, 0)
-	if err != nil {
-		return nil, fallBack(nomadUnreadable, err)
-	}
-	node, err := p.options.Nomad.Node(ctx)
-	switch {
+	switch err = cmp.Or(err, reading.Wait()); {
 	case err != nil:
 		return nil, fallBack(nomadUnreadable, err)
 	case alloc.NodeID != node.ID:

@@ -25,6 +25,9 @@ import (
 	"github.com/consulhook/consulhook/internal/nomad"
 )
 
+// maxInFlight lets one allocation make 32 logins at once, and leaves most of Consul's 200 connections to templates.
+const maxInFlight = 40
+
 // Options configure a [Proxy]. All but TLS are required.
 type Options struct {
 	// Listen is host:port.
@@ -90,9 +93,10 @@ func Open(options Options) (_ *Proxy, err error) {
 	}
 	p.closing, p.close = context.WithCancel(context.Background())
 	p.node, err = hooks.Open(hooks.Config{
-		Clusters:   map[string]hooks.Cluster{consultoken.DefaultCluster: options.Consul},
-		LedgerPath: filepath.Join(options.StateDir, "ledger.db"),
-		Budget:     options.Budget, CheckEvery: options.CheckEvery, OnEvent: p.onEvent, Logger: p.log,
+		Clusters:    map[string]hooks.Cluster{consultoken.DefaultCluster: options.Consul},
+		LedgerPath:  filepath.Join(options.StateDir, "ledger.db"),
+		MaxInFlight: maxInFlight,
+		Budget:      options.Budget, CheckEvery: options.CheckEvery, OnEvent: p.onEvent, Logger: p.log,
 	})
 	if err != nil {
 		p.close()

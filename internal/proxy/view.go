@@ -31,7 +31,7 @@ type identity struct {
 func identityOf(claims widmgr.Claims) identity { return identity{claims.Subject, claims.Service != ""} }
 
 type grant struct {
-	key      consultoken.Key
+	hooks.Login
 	audience []string
 }
 
@@ -48,25 +48,25 @@ func newView(alloc *api.Allocation, node *api.Node) *view {
 	var all []widmgr.Claims
 	all, v.refusal = widmgr.ClaimsOf(alloc, handles, time.Now())
 	for i, claims := range all {
-		v.grants[identityOf(claims)] = grant{plan.Logins[i].Key(), claims.Audience}
+		v.grants[identityOf(claims)] = grant{plan.Logins[i], claims.Audience}
 	}
 	return v
 }
 
-// keyFor returns the key of the token that a verified login earns, or a [*fallback].
-func (v *view) keyFor(l login, cluster hooks.Cluster) (consultoken.Key, error) {
+// grantFor returns what a verified login earns, or a [*fallback].
+func (v *view) grantFor(l login, cluster hooks.Cluster) (grant, error) {
 	g, found := v.grants[identityOf(l.claims)]
 	method, flag := cluster.TaskAuthMethod, "--task-auth-method"
-	if g.key.Service {
+	if g.Kind == widmgr.KindService {
 		method, flag = cluster.ServiceAuthMethod, "--service-auth-method"
 	}
 	switch {
 	case v.refusal != nil:
-		return g.key, fallBack(noSuchLogin, v.refusal)
-	case !found || !slices.Equal(g.audience, l.claims.Audience) || g.key.Cluster != consultoken.DefaultCluster:
-		return g.key, fallBack(noSuchLogin, errors.New("the JWT is none of the allocation's Consul identities"))
+		return g, fallBack(noSuchLogin, v.refusal)
+	case !found || !slices.Equal(g.audience, l.claims.Audience) || g.Cluster != consultoken.DefaultCluster:
+		return g, fallBack(noSuchLogin, errors.New("the JWT is none of the allocation's Consul identities"))
 	case l.AuthMethod != method:
-		return g.key, fallBack(otherAuthMethod, fmt.Errorf("the login is for auth method %q, but %s is %q", l.AuthMethod, flag, method))
+		return g, fallBack(otherAuthMethod, fmt.Errorf("the login is for auth method %q, but %s is %q", l.AuthMethod, flag, method))
 	}
-	return g.key, nil
+	return g, nil
 }

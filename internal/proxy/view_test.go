@@ -23,9 +23,9 @@ func TestALoginMustMatchItsTokenInEveryRespect(t *testing.T) {
 	sound := login{claims: claims[0]}
 	sound.AuthMethod = "services"
 	v, cluster := newView(alloc, node), hooks.Cluster{ServiceAuthMethod: "services", TaskAuthMethod: "tasks"}
-	key, err := v.keyFor(sound, cluster)
+	granted, err := v.grantFor(sound, cluster)
 	must.NoError(t, err)
-	must.Eq(t, "api", key.Name)
+	must.Eq(t, "api", granted.Name)
 
 	for what, c := range map[string]struct {
 		change func(*login)
@@ -39,7 +39,7 @@ func TestALoginMustMatchItsTokenInEveryRespect(t *testing.T) {
 	} {
 		changed := sound
 		c.change(&changed)
-		_, err := v.keyFor(changed, cluster)
+		_, err := v.grantFor(changed, cluster)
 		why, fellBack := errors.AsType[*fallback](err)
 		must.True(t, fellBack, must.Sprintf("another %s earned the token", what))
 		test.Eq(t, c.want, why.reason)
