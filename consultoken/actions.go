@@ -118,13 +118,20 @@ func (markStarted) perform(o *owner) {
 	o.saveAllocation()
 }
 
-// failStart ends a start. If it is a first start, all its tokens are logged out.
+// failStart ends a start. If it is a first start, all its tokens are logged out, except those that were lent.
 type failStart struct{ err error }
 
 func (a failStart) perform(o *owner) {
 	o.stopWork()
 	if !o.start.restore {
 		o.started = false
+		for _, e := range o.tokens {
+			if e.stage == held && e.lent {
+				e.stage = adopted
+				o.lend(e)
+				o.saveToken(e)
+			}
+		}
 		o.saveAllocation()
 		o.release(o.tokens, time.Now(), held)
 	}

@@ -26,26 +26,31 @@ type loan struct {
 // Lend returns the current token of a key, for a host that can hand Nomad a
 // token only once. Until the allocation ends, the transport puts the token's
 // replacement in its place, across restarts too.
-func (m *Manager) Lend(allocID string, key Key) (token Token, err error) {
-	err = m.do(allocID, func(o *owner) {
+//
+// It waits for the token until ctx ends, but not for the rest of a start. If the
+// start then fails, the token stays, as one from [Manager.Exchange] does.
+func (m *Manager) Lend(ctx context.Context, allocID string, key Key) (token Token, err error) {
+	err = m.await(ctx, allocID, func(o *owner) bool {
 		current := o.current()
-		if current[key] == nil {
-			return
+		e := current[key]
+		// A token from before a restart may be dead, unless Consul has confirmed it since.
+		if e == nil || !o.running && e.checkAt.IsZero() {
+			return false
 		}
-		token = *current[key].Token
+		token, e.lent = *e.Token, true
 		// Nomad asks for the others next, so one write serves them all.
-		known := len(o.loans)
-		for _, e := range current {
-			o.lend(e)
-		}
-		if len(o.loans) > known {
+		if _, recorded := o.loans[e.Secret.digest()]; !recorded {
+			for _, e := range current {
+				o.lend(e)
+			}
 			o.saveAllocation()
 		}
+		return true
 	})
-	if err == nil && token.AccessorID == "" {
-		err = fmt.Errorf("allocation %s has no token for %s", allocID, key)
+	if err != nil {
+		return token, fmt.Errorf("allocation %s has no token for %s: %w", allocID, key, err)
 	}
-	return token, err
+	return token, nil
 }
 
 // Exchange logs in once with a JWT that a caller presented, and lends the token

@@ -90,6 +90,8 @@ type entry struct {
 	// checkAt is zero until Consul has confirmed the token to this keeper.
 	checkAt  time.Time
 	recorded bool
+	// lent says that this process has handed the token to Nomad.
+	lent bool
 	// unused says that the instance of a dropped service has gone.
 	unused bool
 }

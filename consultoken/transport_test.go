@@ -75,7 +75,7 @@ func (h *host) keep(allocID string, names ...string) {
 }
 
 func (h *host) lend(allocID, name string) string {
-	token, err := h.manager.Lend(allocID, specOf(allocID, name).Key)
+	token, err := h.manager.Lend(h.t.Context(), allocID, specOf(allocID, name).Key)
 	must.NoError(h.t, err)
 	return token.Secret.Reveal()
 }

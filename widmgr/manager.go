@@ -22,6 +22,13 @@ const (
 // ErrClosed is returned by a [Manager] that was closed.
 var ErrClosed = errors.New("the identity manager is closed")
 
+// SmallBatchSigner is a [Signer] that is asked for a few identities at a time, so
+// that the first can be used while the others are being signed.
+type SmallBatchSigner interface {
+	Signer
+	BatchSize() int
+}
+
 // Manager signs the identities of one allocation when they are asked for, and
 // keeps them until they expire. It is safe for concurrent use, and runs a
 // goroutine only while it signs.
@@ -92,7 +99,7 @@ func (m *Manager) Track(handles []Handle) {
 }
 
 // Get returns a tracked identity. If none is cached, it signs every tracked
-// identity that is missing or has expired, in one batch.
+// identity that is missing or has expired, in one batch; but see [SmallBatchSigner].
 func (m *Manager) Get(ctx context.Context, handle Handle) (Identity, error) {
 	for {
 		identity, b, err := m.cachedOrBatch(handle)
@@ -147,6 +154,11 @@ func (m *Manager) cachedOrBatch(handle Handle) (Identity, *batch, error) {
 		due := slices.DeleteFunc(slices.Clone(m.order), func(other Handle) bool {
 			return other != handle && (m.entries[other].rejected || time.Now().Before(m.entries[other].expiresAt))
 		})
+		if small, ok := m.signer.(SmallBatchSigner); ok {
+			// The caller's own identity comes first, so that each batch brings an answer for someone.
+			others := slices.DeleteFunc(due, func(other Handle) bool { return other == handle })
+			due = append([]Handle{handle}, others[:min(len(others), max(0, small.BatchSize()-1))]...)
+		}
 		b := &batch{handles: due, done: make(chan struct{}), signed: make(map[Handle]Identity, len(due))}
 		m.batch = b
 		m.signing.Go(func() { m.sign(b) })

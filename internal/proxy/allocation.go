@@ -40,8 +40,9 @@ type allocation struct {
 }
 
 type prerun struct {
-	done chan struct{}
-	err  error
+	// underWay ends once err is set.
+	underWay context.Context
+	err      error
 }
 
 func (p *Proxy) find(id string) *allocation {
@@ -115,25 +116,33 @@ func (a *allocation) learn(alloc *api.Allocation, node *api.Node) (err error) {
 	return err
 }
 
-// awaitStart runs Prerun, which goes on if the caller leaves. Its error may be a [*fallback].
-func (a *allocation) awaitStart(ctx context.Context) error {
+// lend runs Prerun, which goes on if the caller leaves, and returns one of its tokens
+// as soon as that is ready. Its error may be a [*fallback].
+func (a *allocation) lend(ctx context.Context, key consultoken.Key) (consultoken.Token, error) {
 	run := a.start()
-	select {
-	case <-run.done:
-		return run.err
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	waiting, cancel := context.WithCancel(run.underWay)
+	defer cancel()
+	defer context.AfterFunc(ctx, cancel)()
+	token, err := a.tokens.Lend(waiting, a.id, key)
+	switch {
+	case err == nil || run.underWay.Err() == nil:
+		return token, err
+	case run.err != nil:
+		return token, run.err
 	}
+	// A restart goes on without a token that Consul refuses.
+	return token, fallBack(noSuchLogin, err)
 }
 
 func (a *allocation) start() *prerun {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.prerun == nil {
-		run := &prerun{done: make(chan struct{})}
+		underWay, finish := context.WithCancel(context.Background())
+		run := &prerun{underWay: underWay}
 		a.prerun = run
 		go func() {
-			defer close(run.done)
+			defer finish()
 			if run.err = a.sortFailure(a.hook.Prerun()); run.err != nil {
 				time.AfterFunc(failureLasts, a.allowNewStart)
 			}
@@ -168,15 +177,7 @@ func (a *allocation) sortFailure(err error) error {
 func (a *allocation) isStarting() bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.prerun == nil {
-		return false
-	}
-	select {
-	case <-a.prerun.done:
-		return false
-	default:
-		return !a.tokens.Started(a.id)
-	}
+	return a.prerun != nil && a.prerun.underWay.Err() == nil && !a.tokens.Started(a.id)
 }
 
 // stopWaitingForSigner ends a first Prerun, which would retry for the whole budget.

@@ -129,14 +129,7 @@ func (p *Proxy) hooksToken(ctx context.Context, l login) (none consultoken.Token
 	if cmp.Or(l.claims.Service, l.claims.Task) == granted.Name && !p.tokens.Started(id) {
 		a.signer.presented.Store(&widmgr.Identity{Handle: granted.Handle, JWT: widmgr.NewJWT(l.BearerToken), Expiration: l.claims.Expiry.Time()})
 	}
-	if err := a.awaitStart(ctx); err != nil {
-		return none, err
-	}
-	token, err := p.tokens.Lend(id, granted.Key())
-	if err != nil {
-		return none, fallBack(noSuchLogin, err)
-	}
-	return token, nil
+	return a.lend(ctx, granted.Key())
 }
 
 // ownAllocation returns an allocation that is on this node, with a view of it.
