@@ -118,7 +118,7 @@ func (markStarted) perform(o *owner) {
 	o.saveAllocation()
 }
 
-// failStart ends a start. If it is a first start, all its tokens are logged out, except those that were lent.
+// failStart ends a start. If it is a first start, its tokens are logged out, except those that were lent.
 type failStart struct{ err error }
 
 func (a failStart) perform(o *owner) {
