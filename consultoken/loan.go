@@ -98,19 +98,8 @@ func (m *Manager) Borrower(secret Secret) (allocID string, ok bool) {
 	return l.allocID, ok
 }
 
-// Return logs out a token from [Manager.Exchange], for a host that may never hear
-// of its allocation's end. Any other lent token stays until [Manager.End].
-func (m *Manager) Return(allocID string, secret Secret) error {
-	return m.do(allocID, func(o *owner) {
-		for _, e := range o.tokens {
-			if e.stage == adopted && e.Secret.Reveal() == secret.Reveal() {
-				release{e}.perform(o)
-				delete(o.loans, secret.digest())
-				o.saveAllocation()
-			}
-		}
-	})
-}
+// Loans counts the secrets that were lent to an allocation.
+func (m *Manager) Loans(allocID string) int { return len(m.summaryOf(allocID).loans) }
 
 func (m *Manager) loanOf(secret Secret) (loan, bool) {
 	digest := secret.digest()

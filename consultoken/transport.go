@@ -178,7 +178,8 @@ func (o *owner) admit(call *agentCall, l loan, trusted bool) (a admission) {
 		a.ended = call.registers()
 		return a
 	}
-	if call.record(&o.state); e != nil && !call.withdraws() {
+	// A first start that fails logs out the tokens that it has not lent.
+	if call.record(&o.state); e != nil && !call.withdraws() && (o.started || e.lent) {
 		a.token = *e.Token
 	}
 	return a

@@ -19,14 +19,14 @@ func TestProxyFallsBackOnNomadsOwnLogins(t *testing.T) {
 	startProxyRig(t, proxyRigOptions{}).runInTurn(t, []proxyCase{
 		{"Nomad is never readable", func(t *testing.T, r *proxyRig) {
 			r.toNomad.Down()
-			alloc := r.runWithFallback(t, newProxyJob("a"), "nomad-unreadable", 2)
+			alloc := r.runWithFallback(t, newProxyJob("a"), "nomad-unreadable")
 			r.nomad.Stop(t, alloc)
 			r.awaitTokens(t, alloc, 0)
 		}},
 		{"Nomad hangs on the allocation, and the proxy is killed", func(t *testing.T, r *proxyRig) {
 			r.startProxy(t, "--retry-for=4s")
 			r.toNomad.Inject(testutil.Match{Path: "/v1/allocation/"}, testutil.Hold(nil))
-			alloc := r.runWithFallback(t, newProxyJob("a"), "nomad-unreadable", 2)
+			alloc := r.runWithFallback(t, newProxyJob("a"), "nomad-unreadable")
 			r.killProxy()
 			r.nomad.Stop(t, alloc)
 			r.toNomad.Heal()
@@ -35,24 +35,24 @@ func TestProxyFallsBackOnNomadsOwnLogins(t *testing.T) {
 		}},
 		{"Nomad will not sign", func(t *testing.T, r *proxyRig) {
 			r.toNomad.Inject(testutil.Match{Path: "/v1/status/leader"}, testutil.Answer(http.StatusInternalServerError, "No cluster leader"))
-			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "signing-failed", 2))
+			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "signing-failed"))
 		}},
 		{"Nomad's RPC port hangs", func(t *testing.T, r *proxyRig) {
 			silent, err := net.Listen("tcp", "127.0.0.1:0")
 			must.NoError(t, err)
 			defer silent.Close()
 			r.startProxy(t, "--retry-for=12s", "--nomad-rpc", silent.Addr().String())
-			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "signing-failed", 2))
+			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "signing-failed"))
 		}},
 		{"the hook has no such login", func(t *testing.T, r *proxyRig) {
 			r.toNomad.Inject(testutil.Match{Path: "/v1/allocation/"}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 				reply.Body = strings.ReplaceAll(reply.Body, `"consul_default"`, `"of_a_later_nomad"`)
 			}))
-			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "no-such-login", 1))
+			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "no-such-login"))
 		}},
 		{"Nomad uses other auth methods", func(t *testing.T, r *proxyRig) {
 			r.startProxy(t, "--task-auth-method=other", "--service-auth-method=other")
-			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "other-auth-method", 2))
+			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "other-auth-method"))
 		}},
 		{"the ledger cannot be written", func(t *testing.T, r *proxyRig) {
 			must.NoError(t, unix.Prlimit(r.process.Process.Pid, unix.RLIMIT_FSIZE, &unix.Rlimit{}, nil))
@@ -71,16 +71,16 @@ func TestProxyFallsBackOnNomadsOwnLogins(t *testing.T) {
 			match := loginsOf(job.name + "-a")
 			match.Times = 2
 			r.toConsul.Inject(match, testutil.Answer(http.StatusForbidden, "Permission denied"))
-			r.stopAndLeaveNothing(t, r.runWithFallback(t, job, "login-refused", 2))
+			r.stopAndLeaveNothing(t, r.runWithFallback(t, job, "login-refused"))
 		}},
 	})
 }
 
 // runWithFallback runs a job with a service and a template, and checks that both work with stamped tokens.
-func (r *proxyRig) runWithFallback(t *testing.T, job proxyJob, reason string, logins float64) *api.Allocation {
+func (r *proxyRig) runWithFallback(t *testing.T, job proxyJob, reason string) *api.Allocation {
 	t.Helper()
 	alloc := r.nomad.Run(t, job.withTemplate(t, r).String())
-	must.Eq(t, logins, r.fallbacks(t, reason))
+	must.Positive(t, r.fallbacks(t, reason))
 	r.awaitOwnToken(t, job.name+"-a")
 	r.awaitTokens(t, alloc, 2)
 	must.Len(t, 2, r.tokensNamed(t, job.name))

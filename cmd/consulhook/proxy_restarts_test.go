@@ -2,6 +2,7 @@ package main
 
 import (
 	"net/http"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -33,6 +34,8 @@ func TestProxyRestarts(t *testing.T) {
 		{"Consul is down at teardown, and the proxy is killed", proxyPaysItsDebtAfterAKill},
 		{"allocations end while the proxy is down", proxyCleansUpWhatEndedMeanwhile},
 		{"Nomad cannot be read after a restart", proxyKeepsTokensWithoutNomad},
+		{"Nomad cannot be read when an allocation ends", proxyLogsOutWithoutNomad},
+		{"Consul's address has a path", proxyServesAPathPrefix},
 		{"SIGTERM comes during a start", proxyFinishesAStartOnSIGTERM},
 		{"a new token never becomes readable", proxyGivesUpInItsBudget},
 	})
@@ -110,6 +113,28 @@ func proxyKeepsTokensWithoutNomad(t *testing.T, r *proxyRig) {
 	must.Len(t, 2, r.consul.TokensOf(t, alloc.ID))
 	must.Len(t, 1, r.consul.InstancesOf(t, alloc.ID))
 	r.stopAndLeaveNothing(t, alloc)
+}
+
+func proxyLogsOutWithoutNomad(t *testing.T, r *proxyRig) {
+	alloc := r.nomad.Run(t, newProxyJob("a").String())
+	r.awaitInstances(t, alloc, 1)
+	r.toNomad.Down()
+	r.nomad.Stop(t, alloc)
+	r.awaitTokens(t, alloc, 0)
+	r.toNomad.Up()
+	r.awaitNothingLeft(t, alloc)
+}
+
+func proxyServesAPathPrefix(t *testing.T, r *proxyRig) {
+	gateway := testutil.StartProxy(t, r.toConsul.Address)
+	gateway.Inject(testutil.Match{}, func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+		http.StripPrefix("/consul", next).ServeHTTP(w, request)
+	})
+	direct := r.env
+	r.env = append(slices.Clone(direct), "CONSUL_HTTP_ADDR=http://"+gateway.Address+"/consul")
+	r.startProxy(t)
+	r.env = direct
+	proxyLimitsAReplacedSecret(t, r)
 }
 
 func proxyFinishesAStartOnSIGTERM(t *testing.T, r *proxyRig) {

@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,9 +28,8 @@ type allocation struct {
 	view atomic.Pointer[view]
 	// gaveUp, once set, is the answer to all of the allocation's logins.
 	gaveUp atomic.Pointer[fallback]
-	// loggedOut says that one of its tokens was logged out, and lacksToken that
-	// one of its services was registered without a token of its own.
-	loggedOut, lacksToken atomic.Bool
+	// lacksToken says that one of its services was registered without a token of its own.
+	lacksToken atomic.Bool
 
 	mu        sync.Mutex
 	hook      *hooks.Hook
@@ -37,6 +37,8 @@ type allocation struct {
 	nomadNode *api.Node
 	// prerun is the latest Prerun. It is nil if a new one may begin.
 	prerun *prerun
+	// loggedOut holds the lent secrets that have been logged out.
+	loggedOut []string
 }
 
 type prerun struct {
@@ -89,6 +91,23 @@ func (a *allocation) readSoon() {
 	case a.changed <- struct{}{}:
 	default:
 	}
+}
+
+func (a *allocation) noteLogout(secret consultoken.Secret) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !slices.Contains(a.loggedOut, secret.Reveal()) {
+		a.loggedOut = append(a.loggedOut, secret.Reveal())
+	}
+	a.readSoon()
+}
+
+// allLoggedOut reports whether Consul, without the proxy, would have no token of the allocation left.
+func (a *allocation) allLoggedOut() bool {
+	loans := a.tokens.Loans(a.id)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return len(a.loggedOut) > 0 && len(a.loggedOut) >= loans
 }
 
 // learn makes the hook, unless there is one.

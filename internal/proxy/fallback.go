@@ -6,9 +6,19 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/request"
 )
+
+// nomadRetry is how long errors from Nomad are retried before a login falls back.
+const nomadRetry = 2 * time.Second
+
+func askNomad(ctx context.Context, ask func() error) error {
+	return request.Retry{For: nomadRetry}.Do(ctx, nomad.Classify, ask)
+}
 
 // reason is why the hook did not serve a request. Its values are metric labels.
 type reason string
@@ -55,7 +65,7 @@ func (p *Proxy) exchange(ctx context.Context, l login, why *fallback) (consultok
 	switch {
 	case err == nil:
 		a := p.follow(id)
-		if why.reason == nomadUnreadable {
+		if why.reason == nomadUnreadable && !p.tokens.Started(id) {
 			// Its other logins need not wait for Nomad again.
 			a.gaveUp.CompareAndSwap(nil, why)
 		}

@@ -61,7 +61,11 @@ func (k *keyring) refresh(ctx context.Context) error {
 	// Other logins wait for this fetch too.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), k.wait)
 	defer cancel()
-	keys, err := k.fetch(ctx)
+	var keys jwks.Keys
+	err := askNomad(ctx, func() (err error) {
+		keys, err = k.fetch(ctx)
+		return err
+	})
 	if err == nil && len(keys) == 0 {
 		err = errors.New("Nomad lists no signing key")
 	}

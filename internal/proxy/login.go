@@ -139,14 +139,18 @@ func (p *Proxy) ownAllocation(ctx context.Context, id string) (*allocation, erro
 	}
 	ctx, cancel := context.WithTimeout(ctx, p.options.nomadWait())
 	defer cancel()
+	var alloc *nomadapi.Allocation
 	var node *nomadapi.Node
-	var reading errgroup.Group
-	reading.Go(func() (err error) {
-		node, err = p.options.Nomad.Node(ctx)
-		return err
+	err := askNomad(ctx, func() (err error) {
+		var reading errgroup.Group
+		reading.Go(func() (err error) {
+			node, err = p.options.Nomad.Node(ctx)
+			return err
+		})
+		alloc, err = p.options.Nomad.Allocation(ctx, id, 0)
+		return cmp.Or(err, reading.Wait())
 	})
-	alloc, err := p.options.Nomad.Allocation(ctx, id, 0)
-	switch err = cmp.Or(err, reading.Wait()); {
+	switch {
 	case err != nil:
 		return nil, fallBack(nomadUnreadable, err)
 	case alloc.NodeID != node.ID:

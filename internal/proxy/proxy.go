@@ -91,6 +91,9 @@ func Open(options Options) (_ *Proxy, err error) {
 	if p.listener, err = listen(options.Listen, options.TLS, p.upstream); err != nil {
 		return nil, err
 	}
+	if p.upstream.socket && options.TLS.ClientCA == "" {
+		p.log.Warn("Consul is on a Unix socket, but any local user can reach it through the proxy; add --tls-client-ca if the socket's permissions guard it")
+	}
 	p.closing, p.close = context.WithCancel(context.Background())
 	p.node, err = hooks.Open(hooks.Config{
 		Clusters:    map[string]hooks.Cluster{consultoken.DefaultCluster: options.Consul},
@@ -104,7 +107,7 @@ func Open(options Options) (_ *Proxy, err error) {
 	}
 	p.tokens = p.node.Manager()
 	p.forward = p.upstream.handler(p.log, p.tokens.Transport(consultoken.TransportConfig{
-		Cluster: consultoken.DefaultCluster, Next: p.upstream.transport, Allocation: hooks.InstanceAllocation, Guarded: true,
+		Cluster: consultoken.DefaultCluster, Next: p.upstream, Allocation: hooks.InstanceAllocation, Guarded: true,
 	}))
 	for _, id := range p.node.Allocations() {
 		p.follow(id).readSoon()

@@ -41,15 +41,12 @@ func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
 func (p *Proxy) serveLogout(w http.ResponseWriter, r *http.Request) {
 	secret := consultoken.RequestToken(r)
 	allocID, lent := p.tokens.Borrower(secret)
-	a := p.find(allocID)
-	if a != nil {
-		a.loggedOut.Store(true)
-		a.readSoon()
-	}
-	// While Nomad cannot be read, nothing else would say when the token may go.
-	if !lent || a != nil && a.view.Load() == nil && p.tokens.Return(allocID, secret) != nil {
+	if !lent {
 		p.forward.ServeHTTP(w, r)
 		return
+	}
+	if a := p.find(allocID); a != nil {
+		a.noteLogout(secret)
 	}
 	writeJSON(w, true)
 }

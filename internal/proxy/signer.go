@@ -10,16 +10,12 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-const (
-	// signingRetry is how long errors from Nomad's signing RPC are retried before a login falls back.
-	signingRetry = 2 * time.Second
-	signingBatch = 8
-)
+const signingBatch = 8
 
 var errSlowSigning = errors.New("Nomad's servers did not sign in time")
 
-// hookSigner has Nomad sign an allocation's identities. It calls late if the first
-// are not signed within wait, or if signing has been failing for signingRetry.
+// hookSigner has Nomad sign an allocation's identities. It calls late if a batch
+// is not signed within wait, or if signing has been failing for nomadRetry.
 type hookSigner struct {
 	widmgr.Signer
 	wait time.Duration
@@ -46,11 +42,13 @@ func (s *hookSigner) Sign(ctx context.Context, req widmgr.Request) (identities [
 		s.timer = time.AfterFunc(s.wait, func() { s.late(errSlowSigning) })
 	}
 	signed, err := s.Signer.Sign(ctx, req)
-	if err == nil || !s.failing {
+	switch {
+	case err == nil:
 		s.timer.Stop()
-	}
-	if err != nil && !s.failing {
-		s.timer = time.AfterFunc(signingRetry, func() { s.late(err) })
+		s.timer = nil
+	case !s.failing:
+		s.timer.Stop()
+		s.timer = time.AfterFunc(nomadRetry, func() { s.late(err) })
 	}
 	s.failing = err != nil
 	return append(identities, signed...), err

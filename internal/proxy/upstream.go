@@ -19,6 +19,8 @@ import (
 // upstream is the real Consul agent.
 type upstream struct {
 	url *url.URL
+	// prefix is the path in Consul's address, if that has one.
+	prefix string
 	// transport is for requests that are passed on. The hook has connections and limits of its own.
 	transport *http.Transport
 	// client knows the node's token.
@@ -43,7 +45,7 @@ func newUpstream(config *api.Config) (*upstream, error) {
 		return nil, fmt.Errorf("the Consul client has a transport of type %T", resolved.HttpClient.Transport)
 	}
 	u := &upstream{
-		url:       &url.URL{Scheme: resolved.Scheme, Host: resolved.Address, Path: resolved.PathPrefix},
+		url: &url.URL{Scheme: resolved.Scheme, Host: resolved.Address}, prefix: resolved.PathPrefix,
 		transport: shared.Clone(), client: client, socket: strings.HasPrefix(config.Address, "unix://"),
 		showsCertificate: resolved.Scheme == "https" && resolved.TLSConfig.CertFile != "",
 	}
@@ -55,6 +57,15 @@ func newUpstream(config *api.Config) (*upstream, error) {
 	// Each blocking read holds both buffers for minutes. Large bodies bypass them.
 	u.transport.ReadBufferSize, u.transport.WriteBufferSize = 1024, 512
 	return u, nil
+}
+
+// RoundTrip adds the prefix last, since the hook's transport knows Consul's paths without it.
+func (u *upstream) RoundTrip(r *http.Request) (*http.Response, error) {
+	if u.prefix != "" {
+		r = r.Clone(r.Context())
+		r.URL.Path, r.URL.RawPath = u.prefix+r.URL.Path, u.prefix+r.URL.EscapedPath()
+	}
+	return u.transport.RoundTrip(r)
 }
 
 // port returns the port that the proxy dials.

@@ -62,6 +62,10 @@ func (a *allocation) refresh() (over bool, err error) {
 	switch {
 	case errors.Is(err, nomad.ErrUnknownAlloc):
 		return a.followPurged(), nil
+	case err != nil && a.allLoggedOut():
+		// The services must wait until Nomad can say that the allocation has ended, but its tokens need not.
+		a.leaveToNode(a.tokens.Revoke)
+		return local.KnowsFolders() && !local.HasFolder(a.id), err
 	case err != nil:
 		return a.isIdle(), err
 	case local.HasEnded(alloc):
@@ -110,7 +114,7 @@ func (a *allocation) followPurged() (over bool) {
 	case a.isStarting():
 		a.hook.PreKill()
 		return false
-	case local.HasFolder(a.id) || !local.KnowsFolders() && !a.loggedOut.Load():
+	case local.HasFolder(a.id) || !local.KnowsFolders() && !a.allLoggedOut():
 		return a.isIdle()
 	case a.view.Load() != nil || a.tokens.Started(a.id):
 		a.end()
