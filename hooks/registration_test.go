@@ -77,7 +77,12 @@ func TestAServiceThatDiesAfterItsTokenExpiredIsCriticalInTheCatalog(t *testing.T
 	t.Parallel()
 	r := newRig(t, rigOptions{})
 	r.proxy.Inject(once(logins), shortLived(t))
+	replacements, registered := logins, make(chan struct{})
+	replacements.Skip = 1
+	r.proxy.Inject(replacements, testutil.Hold(registered))
 	a := r.link(withTransport).run(testutil.Group(testutil.Services("web")))
+	r.awaitEvent(succeeded(consultoken.EventRegistration))
+	close(registered)
 	r.awaitEvent(succeeded(consultoken.EventLogout))
 	r.awaitEvent(succeeded(consultoken.EventRepeat))
 	a.report(a.instances()[0], "alive", consulapi.HealthCritical)

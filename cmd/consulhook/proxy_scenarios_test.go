@@ -44,7 +44,6 @@ func TestProxyOnStockNomad(t *testing.T) {
 		{"a Connect-native task's token is replaced", proxyServesConnectNative},
 		{"a batch job ends", proxyCleansUpABatchJob},
 		{"a job is purged", proxyWaitsForAPurgedJobsTasks},
-		{"four allocations of 64 services start and stop", proxyServesManyServices},
 	}...) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
@@ -327,7 +326,10 @@ func proxyWaitsForAPurgedJobsTasks(t *testing.T, r *proxyRig) {
 	r.awaitNothingLeft(t, alloc)
 }
 
-func proxyServesManyServices(t *testing.T, r *proxyRig) {
+// This one keeps Nomad's one loop of registrations busy, so it cannot share a cluster.
+func TestProxyServesFourAllocationsOf64Services(t *testing.T) {
+	t.Parallel()
+	r := startProxyRig(t, proxyRigOptions{args: []string{"--check-every=5m", "--log-level=info"}})
 	var jobs []*api.Job
 	for range 4 {
 		jobs = append(jobs, r.nomad.Submit(t, manyServices(64).String()))

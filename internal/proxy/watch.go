@@ -116,7 +116,7 @@ func (a *allocation) followPurged() (over bool) {
 		return false
 	case local.HasFolder(a.id) || !local.KnowsFolders() && !a.allLoggedOut():
 		return a.isIdle()
-	case a.view.Load() != nil || a.tokens.Started(a.id):
+	case a.view.Load() != nil || a.tokens.Started(a.id) || a.tokens.Loans(a.id) > 0:
 		a.end()
 	default:
 		// Nothing says that it was ever on this node, so its services are left alone.
@@ -133,7 +133,10 @@ func (a *allocation) isIdle() bool {
 func (a *allocation) end() {
 	a.log.Info("the allocation has ended; removing its services and tokens", "alloc_id", a.id)
 	if a.view.Load() == nil {
-		a.leaveToNode(a.node.End)
+		// A fallback's token does not say where its service is.
+		a.leaveToNode(func(ctx context.Context, id string) error {
+			return a.tokens.End(ctx, id, consultoken.Place{Cluster: consultoken.DefaultCluster})
+		})
 	} else if err := a.hook.Postrun(); err != nil {
 		a.log.Error("could not clean up", "alloc_id", a.id, "error", err)
 	}
