@@ -146,14 +146,7 @@ func (g *guideNode) systemctl(t *testing.T, args []string) {
 func TestTheProductionGuide(t *testing.T) {
 	t.Parallel()
 	g := startGuideNode(t)
-	job := newProxyJob("a")
-	job.task = `identity {
-        name = "consul_default"
-        aud  = ["consul.io"]
-        ttl  = "1h"
-        file = true
-      }`
-	old := g.nomad.Run(t, job.withTemplate(t, g.proxyRig).String())
+	old := g.nomad.Run(t, newProxyJob("a").withTemplate(t, g.proxyRig).String())
 	g.awaitInstances(t, old, 1)
 	leak := &consulapi.ACLLoginParams{
 		AuthMethod: "nomad-workloads", BearerToken: g.taskFile(old, "secrets/nomad_consul_default.jwt"),

@@ -122,11 +122,7 @@ func proxyChecksTheAudience(t *testing.T, r *proxyRig) {
 
 func proxyLeavesExpiryToConsul(t *testing.T, r *proxyRig) {
 	job := newProxyJob()
-	job.task = `identity {
-        name = "consul_default"
-        aud  = ["consul.io"]
-        ttl  = "1s"
-      }`
+	job.jwtTTL = "1s"
 	alloc := r.nomad.Run(t, job.String())
 	held, jwt := r.secretOf(t, alloc, "task_"+job.name), r.taskJWT(t, alloc, "consul_default")
 	claims, _ := widmgr.NewJWT(jwt).UnverifiedClaims()

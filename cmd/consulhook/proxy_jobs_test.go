@@ -24,9 +24,9 @@ type proxyJob struct {
 	// services are the ends of the names of plain group services.
 	services []string
 	// group and task are more HCL, in which NAME stands for the job's name.
-	group, task string
-	batch       bool
-	script      string
+	group, task    string
+	batch          bool
+	script, jwtTTL string
 	// noTaskToken leaves the task without a Consul identity.
 	noTaskToken bool
 }
@@ -56,7 +56,15 @@ func (j proxyJob) String() string {
 		group += fmt.Sprintf("\nservice { name = \"NAME-%s\" }", name)
 	}
 	if !j.noTaskToken {
-		task += "\nconsul {}"
+		// Before 1.10, `consul {}` alone gives a task no identity.
+		task += fmt.Sprintf(`
+      consul {}
+      identity {
+        name = "consul_default"
+        aud  = ["consul.io"]
+        ttl  = %q
+        file = true
+      }`, cmp.Or(j.jwtTTL, "1h"))
 	}
 	return strings.ReplaceAll(fmt.Sprintf(`
 job "<job>" {
