@@ -35,7 +35,10 @@ func TestProxyFallsBackOnNomadsOwnLogins(t *testing.T) {
 		}},
 		{"Nomad will not sign", func(t *testing.T, r *proxyRig) {
 			r.toNomad.Inject(testutil.Match{Path: "/v1/status/leader"}, testutil.Answer(http.StatusInternalServerError, "No cluster leader"))
-			r.stopAndLeaveNothing(t, r.runWithFallback(t, newProxyJob("a"), "signing-failed"))
+			// The hook would make do with the JWTs of Nomad's logins, but not with one that has no expiry.
+			job := newProxyJob("a")
+			job.jwtTTL = "0s"
+			r.stopAndLeaveNothing(t, r.runWithFallback(t, job, "signing-failed"))
 		}},
 		{"Nomad's RPC port hangs", func(t *testing.T, r *proxyRig) {
 			silent, err := net.Listen("tcp", "127.0.0.1:0")
