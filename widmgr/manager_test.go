@@ -182,3 +182,22 @@ func TestAJWTCannotBePrinted(t *testing.T) {
 	must.NoError(t, err)
 	must.StrNotContains(t, fmt.Sprintf("%s %v %+[2]v %#[2]v %+v %#[3]v", encoded, identity, hidden), "eyJsecret")
 }
+
+type inPairs struct{ *testutil.MockSigner }
+
+func (inPairs) BatchSize() int { return 2 }
+
+func TestASmallBatchBeginsWithTheIdentityThatIsAskedFor(t *testing.T) {
+	t.Parallel()
+	cache, alloc := serviceHandle("cache"), testutil.Alloc(t, testutil.Group(testutil.Services("web", "db", "cache")))
+	signer := inPairs{testutil.NewMockSigner(t, alloc)}
+	manager := widmgr.NewManager(alloc, signer, nil)
+	defer manager.Close()
+	manager.Track([]widmgr.Handle{web, db, cache})
+	for _, handle := range []widmgr.Handle{cache, web, db} {
+		get(t, manager, handle)
+	}
+	must.Len(t, 2, signer.Requests())
+	must.Eq(t, []widmgr.Handle{cache, web}, signer.Requests()[0].Handles)
+	must.Eq(t, []widmgr.Handle{db}, signer.Requests()[1].Handles)
+}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -11,18 +12,22 @@ import (
 )
 
 // startTLSProxyRig demands client certificates on Consul, on Nomad and on the proxy.
+// Its Nomad keeps the node's secret outside the data folder.
 func startTLSProxyRig(t *testing.T, tokenTTL time.Duration) *proxyRig {
 	t.Helper()
 	r := &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true}), owner: t}
 	r.nodeToken = r.consul.NodeToken(t)
+	clientState := t.TempDir()
 	r.nomad = testutil.StartNomad(t, testutil.NomadOptions{
 		ACLs: true, MutualTLS: true, Region: "eu", ConsulToken: r.nodeToken, ConsulTLS: r.consul.TLS,
+		Config: fmt.Sprintf("client { state_dir = %q }", clientState),
 		BeforeStart: func(n *testutil.Nomad) {
 			// Nomad takes an operator's certificate for HTTP, but not for signing.
 			r.env = append(r.consul.Env(r.nodeToken),
 				"NOMAD_ADDR="+n.Address, "NOMAD_CACERT="+n.TLS.CACert, "NOMAD_CLIENT_CERT="+n.CLITLS.ClientCert, "NOMAD_CLIENT_KEY="+n.CLITLS.ClientKey)
 			r.args = []string{
 				"--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--nomad-rpc-cert", n.TLS.ClientCert, "--nomad-rpc-key", n.TLS.ClientKey,
+				"--nomad-state-dir", clientState,
 				"--tls-cert", r.consul.ServerCertFile, "--tls-key", r.consul.ServerKeyFile, "--tls-client-ca", r.consul.TLS.CAFile,
 			}
 			r.startProxy(t)
