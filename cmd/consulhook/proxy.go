@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
@@ -81,9 +80,7 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	ctx, stop := interruptible(cmd)
 	defer stop()
 	outliveReaders()
-	if os.Getenv("GOGC") == "" {
-		go limitGarbage(ctx)
-	}
+	tuneRuntime(ctx)
 	f.Consul, f.CheckEvery, f.Logger = f.node.cluster(), f.node.checkEvery, newLogger(cmd)
 	p, err := proxy.Open(f.Options)
 	if err != nil {

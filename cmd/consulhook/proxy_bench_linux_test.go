@@ -66,13 +66,13 @@ func BenchmarkProxyStart(b *testing.B) {
 		r.toConsul.Inject(testutil.Match{}, testutil.Delay(20*time.Millisecond))
 	}
 	for _, c := range []struct {
-		identities, rounds int
+		identities int
 		// most is the largest share of stock's time that the proxy may take.
 		most float64
-	}{{1, 15, 1.25}, {32, 7, 1.0 / 5}} {
+	}{{1, 1.25}, {32, 1.0 / 5}} {
 		b.Run(fmt.Sprint(c.identities), func(b *testing.B) {
 			var alone, behind []time.Duration
-			for range c.rounds {
+			for range 15 {
 				alone, behind = append(alone, stock.timeStart(b, c.identities)), append(behind, proxied.timeStart(b, c.identities))
 			}
 			share := medianTime(behind).Seconds() / medianTime(alone).Seconds()
