@@ -148,6 +148,10 @@ func doctorProxyCases() []doctorCase {
 		{system: nomad, level: doctor.Warning, code: doctor.ProxyTimeout, says: []string{`timeout = "2m"`}, cause: proxyWith("60", sound)},
 		{name: "just as long", system: nomad, level: doctor.Warning, code: doctor.ProxyTimeout, cause: proxyWith("5", sound)},
 		{system: nomad, level: doctor.Error, code: doctor.ProxyUnreachable, says: []string{"connection refused"}, cause: func(r *doctorRun) { pointAt(r, r.refusingAddress()) }},
+		{name: "HTTP in the consul block", system: nomad, level: doctor.Error, code: doctor.WrongScheme, says: []string{"speaks HTTPS", "`ssl = true`"},
+			cause: func(r *doctorRun) { pointAt(r, testutil.StartConsul(r.t, testutil.ConsulOptions{TLS: true}).Address) }},
+		{name: "HTTPS in the consul block", system: nomad, level: doctor.Error, code: doctor.WrongScheme, says: []string{"speaks HTTP,", "`ssl = false`"},
+			cause: func(r *doctorRun) { pointAt(r, "https://"+r.consul.Address) }},
 		{name: "its Consul is down", system: nomad, level: doctor.Error, code: doctor.ProxyUnreachable, says: []string{"Consul does not answer through it"},
 			cause: proxyWith("4", func(p *testutil.Proxy) {
 				p.Inject(testutil.Match{Path: "/v1/"}, testutil.Answer(http.StatusBadGateway, ""))

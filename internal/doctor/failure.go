@@ -90,11 +90,17 @@ func (s *side) failure(doing string, err error) Finding {
 	return finding
 }
 
-func (s *side) wrongScheme(err error) (Finding, bool) {
-	used, spoken := "HTTP", "HTTPS"
+// schemeMismatch returns the scheme that a request used and the one that its port speaks, if they differ.
+func schemeMismatch(err error) (used, spoken string, differ bool) {
 	if errors.Is(err, http.ErrSchemeMismatch) {
-		used, spoken = spoken, used
-	} else if !strings.Contains(err.Error(), "HTTP request to an HTTPS server") {
+		return "HTTPS", "HTTP", true
+	}
+	return "HTTP", "HTTPS", err != nil && strings.Contains(err.Error(), "HTTP request to an HTTPS server")
+}
+
+func (s *side) wrongScheme(err error) (Finding, bool) {
+	used, spoken, differ := schemeMismatch(err)
+	if !differ {
 		return Finding{}, false
 	}
 	_, host, _ := strings.Cut(s.endpoint.printable(), "://")

@@ -37,16 +37,21 @@ func (n *nomadSide) checkProxy(ctx context.Context) []Finding {
 		defer client.Close()
 		info, err = consul.Get[consul.ProxyInfo](ctx, client, consul.ProxyInfoPath)
 	}
+	// Another host's address may look different to Nomad, and a server starts no task.
+	level := Warning
+	if local && n.agent.Client.Enabled {
+		level = Error
+	}
+	used, spoken, differ := schemeMismatch(err)
 	switch cause := consul.Classify(err); {
+	case differ:
+		return []Finding{Nomad.found(level, WrongScheme,
+			fmt.Sprintf("the agent's consul block uses %s for %s, but that port speaks %s, so the agent cannot log in or register a service", used, address, spoken),
+			fmt.Sprintf("in that block, set `ssl = %t` and write the address as host:port, or give a port that speaks %s; then restart Nomad", spoken == "HTTPS", used))}
 	case client == nil || cause == consultoken.CauseTLS:
 		return []Finding{Nomad.notChecked("no TLS connection to it could be made ("+n.quote(err)+")", fmt.Sprintf(what, address),
 			"set CONSUL_CACERT, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY to the files in that block")}
 	case cause == consultoken.CauseUnreachable || cause == consultoken.CauseTimeout:
-		// Another host's address may be open to Nomad alone, and a server starts no task.
-		level := Warning
-		if local && n.agent.Client.Enabled {
-			level = Error
-		}
 		return []Finding{Nomad.found(level, ProxyUnreachable,
 			fmt.Sprintf("nothing answers at %s, the address in the agent's consul block, so the agent cannot log in or register a service: %s", address, n.quote(err)),
 			"start `consulhook proxy` or the Consul agent that should listen there, or correct the address and restart Nomad")}
