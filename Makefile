@@ -31,6 +31,8 @@ bench: tools
 compare: tools
 	go test -run '^$$' -bench Compare -benchtime 1x -timeout 30m ./cmd/consulhook
 
+# The linter's cache holds absolute paths. Shared with another checkout, or moved, it gives false findings.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache/$(shell pwd -P | cksum | cut -d' ' -f1)
 lint:
 	@scripts/install-tools.sh golangci-lint
 	go build ./...
