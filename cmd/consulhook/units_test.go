@@ -101,3 +101,13 @@ func TestTheSystemdUnitsServeAJob(t *testing.T) {
 		p.mustExit(t, 0)
 	}
 }
+
+// Go exits with 2 after a crash, as consulhook does after a wrong flag, so no exit code may stop the restarts.
+func TestTheSystemdUnitsRestartAfterACrash(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"proxy", "reap"} {
+		unit := bootstrapRead(t, "../../examples/systemd/consulhook-"+name+".service")
+		must.StrContains(t, unit, "\nRestart=always\n")
+		must.StrNotContains(t, unit, "\nRestartPreventExitStatus=")
+	}
+}
