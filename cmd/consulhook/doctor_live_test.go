@@ -249,6 +249,16 @@ func doctorLiveCases() []doctorCase {
 			cause: failing(doctorJob{group: "service {\n name = \"audience\"\n identity { aud = [\"vault.io\"] }\n}"}, "Setup Failure")},
 		{name: "of a login that failed", system: job, level: fault, code: doctor.NameRefused, says: []string{"nearest known one is ${NOMAD_GROUP_NAME}"},
 			cause: failing(doctorJob{group: service("x-${NOMAD_GRUOP_NAME}")}, "Setup Failure")},
+		{name: "while Nomad still says pending", system: job, level: fault, code: doctor.NameRefused,
+			cause: func(r *doctorRun) {
+				failing(doctorJob{group: service("y-${NOMAD_GRUOP_NAME}")}, "Setup Failure")(r)
+				r.proxy(doctor.Nomad).Inject(testutil.Match{Path: "/v1/allocation"}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+					reply.Body = strings.ReplaceAll(reply.Body, `"ClientStatus":"failed"`, `"ClientStatus":"pending"`)
+				}))
+			},
+			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
+				all.find(r.t, doctor.Allocations, "0 live allocations")
+			}},
 		{name: "and would again", system: job, level: fault, code: doctor.RoleMissing, says: []string{"if it logged in now", `role "nomad-roleless-tasks"`},
 			cause: func(r *doctorRun) {
 				_, err := r.nomad.Client.Namespaces().Register(&nomadapi.Namespace{Name: "roleless"}, nil)

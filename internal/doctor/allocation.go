@@ -80,6 +80,7 @@ func (l *look) read(ctx context.Context, ids []string, progress func(done, total
 const standIn = "none"
 
 func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
+	alloc.ClientStatus = settledStatus(alloc.ClientStatus, alloc.TaskStates)
 	a := &allocation{Allocation: alloc, node: node}
 	if a.group, a.unplanned = taskenv.Group(alloc); a.unplanned != nil {
 		a.group = &api.TaskGroup{}
@@ -147,6 +148,17 @@ func (a *allocation) name(finding Finding) Finding {
 // replace is the command that makes Nomad start the allocation anew, with new logins.
 func (a *allocation) replace() string {
 	return fmt.Sprintf("`nomad alloc stop -detach -namespace %s %s`", word(a.Namespace), a.ID)
+}
+
+// settledStatus counts an allocation as failed once its set-up has. Nomad says "pending" for a moment longer.
+func settledStatus(clientStatus string, tasks map[string]*api.TaskState) string {
+	failed := func(event *api.TaskEvent) bool { return event.Type == api.TaskSetupFailure }
+	for _, task := range tasks {
+		if clientStatus == api.AllocClientStatusPending && task != nil && slices.ContainsFunc(task.Events, failed) {
+			return api.AllocClientStatusFailed
+		}
+	}
+	return clientStatus
 }
 
 // holdsTokens reports whether an allocation has made its logins, and has not ended.

@@ -85,6 +85,9 @@ type look struct {
 
 func (l *look) list(ctx context.Context) (err error) {
 	l.stubs, err = nomad.List[*api.AllocationListStub](ctx, l.nomad.client, "/v1/allocations")
+	for _, stub := range l.stubs {
+		stub.ClientStatus = settledStatus(stub.ClientStatus, stub.TaskStates)
+	}
 	slices.SortFunc(l.stubs, func(a, b *api.AllocationListStub) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.JobID, b.JobID), cmp.Compare(a.Name, b.Name), cmp.Compare(a.CreateIndex, b.CreateIndex))
 	})
