@@ -18,6 +18,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/agentproc"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -89,8 +90,18 @@ func (r *proxyRig) restartNomad(t testing.TB, change func(*testutil.NomadOptions
 // startProxy starts the proxy, at the address that it had before. It kills one that still runs.
 func (r *proxyRig) startProxy(t testing.TB, more ...string) {
 	t.Helper()
-	args := []string{"proxy", "--listen", cmp.Or(r.address, "127.0.0.1:0"), "--metrics-addr", "127.0.0.1:0"}
+	if r.address == "" {
+		r.address = freeAddress(t)
+	}
+	args := []string{"proxy", "--listen", r.address, "--metrics-addr", "127.0.0.1:0"}
 	r.startProxyCommand(t, exec.Command(cmp.Or(r.program, "consulhook"), slices.Concat(args, r.args, more)...))
+}
+
+func freeAddress(t testing.TB) string {
+	t.Helper()
+	ports, err := agentproc.FreePorts(1)
+	must.NoError(t, err)
+	return "127.0.0.1:" + strconv.Itoa(ports[0])
 }
 
 // startProxyCommand is startProxy for a whole command line, which must serve metrics.

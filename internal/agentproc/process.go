@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"regexp"
@@ -92,12 +91,12 @@ func (p *Process) LogTail() string {
 	return strings.Join(lines[max(0, len(lines)-logTailLines):], "\n")
 }
 
-// OnFreePorts calls start with n loopback ports that were free a moment ago, and
-// again with others if it returns [ErrPortTaken].
+// OnFreePorts calls start with n of [FreePorts], and again with others if it
+// returns [ErrPortTaken].
 func OnFreePorts(n int, start func(ports []int) error) error {
 	const tries = 5
 	for range tries {
-		ports, err := freePorts(n)
+		ports, err := FreePorts(n)
 		if err == nil {
 			err = start(ports)
 		}
@@ -106,20 +105,6 @@ func OnFreePorts(n int, start func(ports []int) error) error {
 		}
 	}
 	return fmt.Errorf("%w, %d times", ErrPortTaken, tries)
-}
-
-func freePorts(n int) ([]int, error) {
-	ports := make([]int, n)
-	for i := range ports {
-		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-		if err != nil {
-			return nil, fmt.Errorf("finding a free port: %w", err)
-		}
-		// All stay open until the end, so that they differ.
-		defer listener.Close()
-		ports[i] = listener.Addr().(*net.TCPAddr).Port
-	}
-	return ports, nil
 }
 
 // Environ returns this process's environment without the variables that would
