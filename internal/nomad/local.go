@@ -152,15 +152,9 @@ func (l *Local) explain(doing, needs string, err error) error {
 	return l.Explain(doing, needs, err)
 }
 
-// HasEnded reports whether the allocation's tasks have ended, which a terminal
-// status alone does not prove. The servers call an allocation lost without
-// hearing from it, and a client calls it failed while its other tasks stop.
+// HasEnded is the function [HasEnded], or else trusts that a terminal allocation's folder has gone.
 func (l *Local) HasEnded(alloc *api.Allocation) bool {
-	busy := alloc.ClientStatus == api.AllocClientStatusLost && len(alloc.TaskStates) == 0
-	for _, task := range alloc.TaskStates {
-		busy = busy || task != nil && task.State != "dead"
-	}
-	return alloc.ClientTerminalStatus() && (!busy || l.KnowsFolders() && !l.HasFolder(alloc.ID))
+	return HasEnded(alloc.ClientStatus, alloc.TaskStates) || alloc.ClientTerminalStatus() && l.KnowsFolders() && !l.HasFolder(alloc.ID)
 }
 
 // KnowsFolders reports whether the allocations' folders are where the options say.
