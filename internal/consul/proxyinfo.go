@@ -9,4 +9,9 @@ type ProxyInfo struct {
 	// BudgetSeconds is how long the proxy may hold a login while it retries.
 	// The timeout in Nomad's consul block must be longer.
 	BudgetSeconds float64 `json:"budget_seconds"`
+	// Version is the proxy's version of consulhook.
+	Version string `json:"version"`
+	// Problems is the list behind the proxy's /health. It is empty while the
+	// proxy can do its job.
+	Problems []string `json:"problems"`
 }
