@@ -8,10 +8,41 @@ import (
 	"time"
 
 	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // abandonLoginsAfter is how long a manager that is closing waits for logins that Consul has not answered.
 const abandonLoginsAfter = 2 * time.Second
+
+// Client is one allocation's connection to a cluster.
+type Client struct {
+	*consulhttp.Client
+	closing context.Context
+	removed func(instance string)
+}
+
+// DeregisterFromAgent reports the removal.
+func (c *Client) DeregisterFromAgent(ctx context.Context, tenancy consulhttp.Tenancy, id string) error {
+	return c.report(id, c.Client.DeregisterFromAgent(ctx, tenancy, id))
+}
+
+// DeregisterFromCatalog reports the removal.
+func (c *Client) DeregisterFromCatalog(ctx context.Context, tenancy consulhttp.Tenancy, id string) error {
+	return c.report(id, c.Client.DeregisterFromCatalog(ctx, tenancy, id))
+}
+
+func (c *Client) report(id string, err error) error {
+	if err == nil {
+		c.removed(id)
+	}
+	return err
+}
+
+func (c *Client) do(ctx context.Context, sent redact.Secret, call func(context.Context, *api.Client) error) error {
+	return c.Do(ctx, call, sent)
+}
 
 // loginFrom logs in with the source's JWT, and tries once more where that is known to help.
 func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Token, error) {
@@ -43,33 +74,30 @@ func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Toke
 
 // login exchanges a JWT for a token. A request that was sent runs on after ctx
 // has ended: Consul makes the token regardless, and only the reply says what to log out.
-func (c *Client) login(ctx context.Context, spec Spec, jwt Secret) (Token, error) {
-	if err := c.reserve(ctx); err != nil {
-		return Token{}, err
-	}
-	ctx, abandon := context.WithCancel(context.WithoutCancel(ctx))
-	defer abandon()
-	defer context.AfterFunc(c.closing, func() { time.AfterFunc(abandonLoginsAfter, abandon) })()
+func (c *Client) login(ctx context.Context, spec Spec, jwt redact.Secret) (Token, error) {
 	spec = spec.stamped(jwt)
-	sent := time.Now()
+	var sent time.Time
 	var created *api.ACLToken
-	failure := c.send(ctx, jwt, func(ctx context.Context, client *api.Client) (err error) {
+	err := c.Do(ctx, func(ctx context.Context, client *api.Client) (err error) {
+		ctx, abandon := context.WithTimeout(context.WithoutCancel(ctx), consulhttp.Timeout)
+		defer abandon()
+		defer context.AfterFunc(c.closing, func() { time.AfterFunc(abandonLoginsAfter, abandon) })()
+		sent = time.Now()
 		params := &api.ACLLoginParams{AuthMethod: spec.AuthMethod, BearerToken: jwt.Reveal(), Meta: spec.Stamp.meta()}
 		created, _, err = client.ACL().Login(params, (&api.WriteOptions{Partition: spec.Partition}).WithContext(ctx))
 		return err
-	})
-	if failure != nil {
-		failure.cause = failure.cause.atLogin()
-		return Token{}, failure
+	}, jwt)
+	if err != nil {
+		return Token{}, WithCause(Classify(err).atLogin(), err)
 	}
 	// A later logout with an empty secret would end the agent's own token.
 	if created.SecretID == "" || created.AccessorID == "" {
-		return Token{}, &consulError{CauseRejected, errors.New("the reply holds no token")}
+		return Token{}, WithCause(CauseRejected, consulhttp.NewError(errors.New("the reply holds no token")))
 	}
 	token := Token{
 		Spec:       spec,
 		AccessorID: created.AccessorID,
-		Secret:     NewSecret(created.SecretID),
+		Secret:     redact.NewSecret(created.SecretID),
 		Namespace:  created.Namespace,
 		Partition:  cmp.Or(created.Partition, spec.Partition),
 	}
@@ -138,8 +166,8 @@ func (c *Client) logout(ctx context.Context, token Token) error {
 
 // notReplicated reclassifies a "not found" about a token that is known to exist.
 func notReplicated(err error) error {
-	if known, ok := errors.AsType[*consulError](err); ok && known.cause == CauseTokenNotFound {
-		known.cause = CauseNotReplicated
+	if Classify(err) == CauseTokenNotFound {
+		return WithCause(CauseNotReplicated, err)
 	}
 	return err
 }

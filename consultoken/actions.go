@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // action is one thing that [decide] asks for. It either changes the state at
@@ -148,7 +150,7 @@ func (a publish) perform(o *owner) {
 	o.republish = false
 	o.spawn(context.Background(), &o.publishing, func() error {
 		if err := keeper.publish(tokens); err != nil {
-			return localError{CausePublish, fmt.Errorf("publishing Consul tokens: %w", err)}
+			return WithCause(CausePublish, fmt.Errorf("publishing Consul tokens: %w", err))
 		}
 		return nil
 	}, func(err error) {
@@ -192,7 +194,7 @@ type release struct{ *entry }
 
 func (a release) perform(o *owner) { o.release([]*entry{a.entry}, time.Now(), a.stage) }
 
-type removeServices struct{ place Place }
+type removeServices struct{ place consulhttp.Tenancy }
 
 func (a removeServices) perform(o *owner) {
 	m, hasTokens := o.manager, false

@@ -3,9 +3,12 @@ package consultoken
 import (
 	"context"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
+	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"strings"
 
 	"github.com/hashicorp/consul/api"
@@ -69,11 +72,13 @@ var answers = []struct {
 	// First, because these quote names that a user chose.
 	{"bind name for bind target is invalid", CauseBindName},
 	{"invalid bind name", CauseBindName},
+	{"templated policy failed validation", CauseBindName},
 	{"Unknown service", CauseUnknownService},
 	{"unknown service ID", CauseUnknownService},
 	{"Unknown check", CauseUnknownService},
 	{"ACL not found: auth method", CauseAuthMethodMissing},
 
+	{"error checking JWKSURL", CauseJWKSUnreachable},
 	{"No cluster leader", CauseNoLeader},
 	{"No known Consul servers", CauseNoLeader},
 	{"currently in legacy mode", CauseNoLeader},
@@ -102,29 +107,38 @@ var answers = []struct {
 	{"HTTP request to an HTTPS server", CauseTLS},
 }
 
-// Classify returns the cause of an error from this package or from Consul's own
-// client, and "" for nil. A status code alone never means [CauseTokenNotFound]:
-// any proxy can answer 403 or 404.
+// Classify returns the cause of an error from Consul, or from code that asks it, and
+// "" for nil. An error that has a method Cause says it itself. A status code alone
+// never means [CauseTokenNotFound]: any proxy can answer 403 or 404.
 func Classify(err error) Cause {
 	if err == nil {
 		return ""
 	}
-	if local, ok := errors.AsType[localError](err); ok {
-		return local.cause
-	}
-	if known, ok := errors.AsType[*consulError](err); ok {
-		return known.cause
+	var known interface{ Cause() Cause }
+	if errors.As(err, &known) {
+		return known.Cause()
 	}
 	if answer, ok := errors.AsType[api.StatusError](err); ok {
 		return classifyAnswer(answer)
 	}
-	if isTLSFault(err) {
+	failure, ok := errors.AsType[net.Error](err)
+	switch {
+	case isTLSFault(err):
 		return CauseTLS
-	}
-	if failure, ok := errors.AsType[net.Error](err); errors.Is(err, context.DeadlineExceeded) || ok && failure.Timeout() {
+	case errors.Is(err, context.DeadlineExceeded) || ok && failure.Timeout():
 		return CauseTimeout
+	case isOtherJSON(err):
+		return CauseRejected
 	}
 	return CauseUnreachable
+}
+
+// isOtherJSON is true for a whole reply that is not what was asked for. Asking again would not change it.
+func isOtherJSON(err error) bool {
+	_, syntax := errors.AsType[*json.SyntaxError](err)
+	_, shape := errors.AsType[*json.UnmarshalTypeError](err)
+	_, inTransit := errors.AsType[*url.Error](err)
+	return syntax || shape || !inTransit && errors.Is(err, io.EOF)
 }
 
 func classifyAnswer(answer api.StatusError) Cause {

@@ -18,6 +18,8 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/testutil"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -25,11 +27,11 @@ import (
 // fixedJWT is a source that always gives the same JWT.
 type fixedJWT string
 
-func (f fixedJWT) JWT(context.Context, consultoken.Key) (consultoken.Secret, error) {
-	return consultoken.NewSecret(string(f)), nil
+func (f fixedJWT) JWT(context.Context, consultoken.Key) (redact.Secret, error) {
+	return redact.NewSecret(string(f)), nil
 }
 
-func (fixedJWT) Expired(consultoken.Key, consultoken.Secret) {}
+func (fixedJWT) Expired(consultoken.Key, redact.Secret) {}
 
 func discard([]consultoken.Token) error { return nil }
 
@@ -153,8 +155,8 @@ func TestNoRequestGoesOutWithAnEmptySecretOrServiceID(t *testing.T) {
 	proxy.Inject(testutil.Match{}, testutil.Answer(200, "{}"))
 	must.ErrorContains(t, loginError(t, proxy.Config("the-agents"), "m", "jwt"), "the reply holds no token")
 
-	client, err := consultoken.NewClient(proxy.Config("the-agents"), 1)
+	client, err := consulhttp.New(proxy.Config("the-agents"), 1)
 	must.NoError(t, err)
-	must.Error(t, client.DeregisterFromCatalog(t.Context(), consultoken.Place{Node: "consul1"}, ""))
+	must.Error(t, client.DeregisterFromCatalog(t.Context(), consulhttp.Tenancy{Node: "consul1"}, ""))
 	must.Len(t, 1, proxy.Requests(testutil.Match{}))
 }

@@ -9,17 +9,18 @@ import (
 
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/ledger"
 )
 
 var (
 	noon = time.Date(2030, 1, 1, 12, 0, 0, 0, time.UTC)
 
-	errPassing = &consulError{CauseNoLeader, errors.New("no leader")}
-	errLasting = &consulError{CauseNoBinding, errors.New("no binding")}
+	errPassing = WithCause(CauseNoLeader, errors.New("no leader"))
+	errLasting = WithCause(CauseNoBinding, errors.New("no binding"))
 
 	web, db = serviceSpec("web", "http"), serviceSpec("db", "sql")
-	here    = Place{Cluster: DefaultCluster}
+	here    = consulhttp.Tenancy{Cluster: DefaultCluster}
 )
 
 func serviceSpec(name, port string) Spec {

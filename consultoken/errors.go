@@ -3,9 +3,8 @@ package consultoken
 import (
 	"errors"
 	"fmt"
-	"strings"
 
-	"github.com/hashicorp/consul/api"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // ErrClosed is returned by a [Manager] or [Keeper] that was closed.
@@ -23,8 +22,8 @@ type LoginError struct {
 
 func (e *LoginError) Error() string {
 	message := fmt.Sprintf("no Consul token for %s from auth method %q: %v", e.Key, e.AuthMethod, e.Err)
-	if known, ok := errors.AsType[*consulError](e.Err); ok {
-		message += "; " + known.cause.Explain().String()
+	if _, ok := errors.AsType[*consulhttp.Error](e.Err); ok {
+		message += "; " + Classify(e.Err).Explain().String()
 	}
 	return message
 }
@@ -50,59 +49,26 @@ func temporary(err error) bool {
 	return Classify(err).Temporary()
 }
 
-// localError is a failure that Consul had no part in.
-type localError struct {
+// WithCause returns an error to which [Classify] gives that cause.
+func WithCause(cause Cause, err error) error { return causedError{cause, err} }
+
+type causedError struct {
 	cause Cause
 	error
 }
 
-func (e localError) Unwrap() error { return e.error }
+func (e causedError) Unwrap() error { return e.error }
+
+func (e causedError) Cause() Cause { return e.cause }
 
 func noIdentity(err error) error {
 	cause := CauseSigningFailed
 	if _, ok := errors.AsType[permanentError](err); ok {
 		cause = CauseSigningRefused
 	}
-	return localError{cause, fmt.Errorf("getting its identity: %w", err)}
+	return WithCause(cause, fmt.Errorf("getting its identity: %w", err))
 }
 
 func unknownCluster(name string) error {
-	return localError{CauseUnknownCluster, fmt.Errorf("this node has no Consul cluster named %q", name)}
-}
-
-// consulError is a classified error from which secrets have been removed.
-type consulError struct {
-	cause Cause
-	err   error
-}
-
-const maxQuotedAnswer = 300
-
-func (e *consulError) Error() string {
-	if answer, ok := errors.AsType[api.StatusError](e.err); ok {
-		return fmt.Sprintf("Consul answered %d %.*q", answer.Code, maxQuotedAnswer, answer.Body)
-	}
-	return "no answer from Consul: " + e.err.Error()
-}
-
-func (e *consulError) Unwrap() error { return e.err }
-
-// classified hides secrets, which a proxy's error page may echo.
-func classified(err error, secrets ...Secret) *consulError {
-	hide := func(text string) string {
-		for _, secret := range secrets {
-			if value := secret.Reveal(); value != "" {
-				text = strings.ReplaceAll(text, value, redacted)
-			}
-		}
-		return text
-	}
-	cause := Classify(err)
-	if answer, ok := errors.AsType[api.StatusError](err); ok {
-		answer.Body = hide(answer.Body)
-		err = answer
-	} else if text := hide(err.Error()); text != err.Error() {
-		err = errors.New(text)
-	}
-	return &consulError{cause, err}
+	return WithCause(CauseUnknownCluster, fmt.Errorf("this node has no Consul cluster named %q", name))
 }

@@ -50,12 +50,3 @@ func ExampleParseStamp() {
 	// 5a8530db nomad_service_web true
 	// false
 }
-
-func ExampleSecret() {
-	token := consultoken.Token{Secret: consultoken.NewSecret("9f1b7c52")}
-	fmt.Printf("%v %q %#v %x\n", token.Secret, token.Secret, token.Secret, token.Secret)
-	fmt.Println(token.Secret.Reveal())
-	// Output:
-	// [redacted] [redacted] [redacted] [redacted]
-	// 9f1b7c52
-}

@@ -15,6 +15,8 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 const (
@@ -103,22 +105,22 @@ func (f *fakeAgent) serve(w http.ResponseWriter, route, token string, body []byt
 
 // The agent is also the manager's Services and JWTSource. A JWT is just the workload's name.
 
-func (f *fakeAgent) Registered(_ context.Context, _ *consultoken.Client, _ consultoken.Place, instance string) (held bool, _ error) {
+func (f *fakeAgent) Registered(_ context.Context, _ *consultoken.Client, _ consulhttp.Tenancy, instance string) (held bool, _ error) {
 	f.locked(func() { held = f.instances[instance] })
 	return held, nil
 }
 
-func (*fakeAgent) RemoveGhost(context.Context, *consultoken.Client, consultoken.Place, string) error {
+func (*fakeAgent) RemoveGhost(context.Context, *consultoken.Client, consulhttp.Tenancy, string) error {
 	return nil
 }
 
-func (f *fakeAgent) Remove(context.Context, *consultoken.Client, string, consultoken.Place) error {
+func (f *fakeAgent) Remove(context.Context, *consultoken.Client, string, consulhttp.Tenancy) error {
 	f.locked(func() { clear(f.instances) })
 	return nil
 }
 
-func (*fakeAgent) JWT(_ context.Context, key consultoken.Key) (consultoken.Secret, error) {
-	return consultoken.NewSecret(key.Name), nil
+func (*fakeAgent) JWT(_ context.Context, key consultoken.Key) (redact.Secret, error) {
+	return redact.NewSecret(key.Name), nil
 }
 
-func (*fakeAgent) Expired(consultoken.Key, consultoken.Secret) {}
+func (*fakeAgent) Expired(consultoken.Key, redact.Secret) {}

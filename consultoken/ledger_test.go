@@ -13,6 +13,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -42,10 +43,10 @@ func ledgerWith(t *testing.T, content []byte) string {
 // sweeps records the places that services are removed from.
 type sweeps struct {
 	consultoken.Services
-	places chan consultoken.Place
+	places chan consulhttp.Tenancy
 }
 
-func (s sweeps) Remove(_ context.Context, _ *consultoken.Client, _ string, place consultoken.Place) error {
+func (s sweeps) Remove(_ context.Context, _ *consultoken.Client, _ string, place consulhttp.Tenancy) error {
 	s.places <- place
 	return nil
 }
@@ -57,7 +58,7 @@ func TestALedgerOfFormat1OpensWhole(t *testing.T) {
 		r.URL.RawQuery = "" // This Consul has no namespaces.
 		next.ServeHTTP(w, r)
 	})
-	path, swept := ledgerWith(t, readFile(t, format1)), sweeps{places: make(chan consultoken.Place, 1)}
+	path, swept := ledgerWith(t, readFile(t, format1)), sweeps{places: make(chan consulhttp.Tenancy, 1)}
 	manager, err := consultoken.Open(consultoken.Config{Clusters: map[string]*consulapi.Config{"default": proxy.Config("")}, LedgerPath: path, Services: swept})
 	must.NoError(t, err)
 	defer manager.Close()
@@ -81,7 +82,7 @@ func TestALedgerOfFormat1OpensWhole(t *testing.T) {
 	must.True(t, held[1].Expires.IsZero())
 
 	must.NoError(t, manager.Drain(t.Context()))
-	must.Eq(t, consultoken.Place{Cluster: "default", Partition: "blue", Namespace: "team", Node: "consul1"}, <-swept.places)
+	must.Eq(t, consulhttp.Tenancy{Cluster: "default", Partition: "blue", Namespace: "team", Node: "consul1"}, <-swept.places)
 	requests := proxy.Requests(testutil.Match{})
 	must.Len(t, 2, requests)
 	must.Eq(t, []string{"/v1/acl/logout", "sample-secret-c"}, []string{requests[0].Path, requests[0].Token})

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/consulhook/consulhook/internal/ledger"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // A loan is a token's secret that was given to a Nomad client in the answer to
@@ -20,7 +21,7 @@ type loan struct {
 	allocID string
 	ended   bool
 	// current is the secret to send in its place, if there is one.
-	current Secret
+	current redact.Secret
 }
 
 // Lend returns the current token of a key, for a host that can hand Nomad a
@@ -39,7 +40,7 @@ func (m *Manager) Lend(ctx context.Context, allocID string, key Key) (token Toke
 		}
 		token, e.lent = *e.Token, true
 		// Nomad asks for the others next, so one write serves them all.
-		if _, recorded := o.loans[e.Secret.digest()]; !recorded {
+		if _, recorded := o.loans[digest(e.Secret)]; !recorded {
 			for _, e := range current {
 				o.lend(e)
 			}
@@ -57,7 +58,7 @@ func (m *Manager) Lend(ctx context.Context, allocID string, key Key) (token Toke
 // as [Manager.Lend] does. The token gets a [Stamp] and is recorded, and is
 // logged out when the allocation ends. It is not replaced, and never stands in
 // for another.
-func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt Secret) (Token, error) {
+func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt redact.Secret) (Token, error) {
 	var attempt task
 	var token Token
 	var failure error
@@ -73,7 +74,7 @@ func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt S
 			case attempt.err != nil:
 				failure = attempt.err
 			case e.stage != adopted:
-				failure = localError{CauseLedger, errors.New("the token could not be recorded")}
+				failure = WithCause(CauseLedger, errors.New("the token could not be recorded"))
 			case !o.endedAt.IsZero():
 				release{e}.perform(o)
 				failure = errors.New("the allocation has ended")
@@ -93,7 +94,7 @@ func (m *Manager) Exchange(ctx context.Context, allocID string, spec Spec, jwt S
 }
 
 // Borrower returns the allocation that a secret was lent to.
-func (m *Manager) Borrower(secret Secret) (allocID string, ok bool) {
+func (m *Manager) Borrower(secret redact.Secret) (allocID string, ok bool) {
 	l, ok := m.loanOf(secret)
 	return l.allocID, ok
 }
@@ -101,8 +102,8 @@ func (m *Manager) Borrower(secret Secret) (allocID string, ok bool) {
 // Loans counts the secrets that were lent to an allocation.
 func (m *Manager) Loans(allocID string) int { return len(m.summaryOf(allocID).loans) }
 
-func (m *Manager) loanOf(secret Secret) (loan, bool) {
-	digest := secret.digest()
+func (m *Manager) loanOf(secret redact.Secret) (loan, bool) {
+	digest := digest(secret)
 	for _, sum := range m.summaries {
 		if l, ok := sum.loans[digest]; ok {
 			return l, true
@@ -111,13 +112,13 @@ func (m *Manager) loanOf(secret Secret) (loan, bool) {
 	return loan{}, false
 }
 
-func (s Secret) digest() string {
+func digest(s redact.Secret) string {
 	sum := sha256.Sum256([]byte(s.Reveal()))
 	return hex.EncodeToString(sum[:])
 }
 
 func (s *state) lend(e *entry) {
-	s.loans[e.Secret.digest()] = ledger.Loan{Cluster: e.Spec.Cluster, Workload: workloadOf(e.Spec.Key), Namespace: e.Namespace, Adopted: e.stage == adopted}
+	s.loans[digest(e.Secret)] = ledger.Loan{Cluster: e.Spec.Cluster, Workload: workloadOf(e.Spec.Key), Namespace: e.Namespace, Adopted: e.stage == adopted}
 }
 
 func (s *state) currentLoans() map[string]loan {
@@ -142,7 +143,7 @@ func (s *state) currentLoans() map[string]loan {
 }
 
 // checkSoon is for a token that Consul has just refused. The short wait joins many such calls into one check.
-func (m *Manager) checkSoon(allocID string, secret Secret) {
+func (m *Manager) checkSoon(allocID string, secret redact.Secret) {
 	m.post(allocID, func(o *owner) {
 		soon := time.Now().Add(time.Second)
 		for _, e := range o.tokens {

@@ -9,6 +9,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // refusingLater refuses the JWT of the service "bad", once refuse is closed.
@@ -17,10 +18,10 @@ type refusingLater struct {
 	refuse chan struct{}
 }
 
-func (r refusingLater) JWT(ctx context.Context, key consultoken.Key) (consultoken.Secret, error) {
+func (r refusingLater) JWT(ctx context.Context, key consultoken.Key) (redact.Secret, error) {
 	if key.Name == "bad" {
 		<-r.refuse
-		return consultoken.Secret{}, consultoken.Permanent(errors.New("refused"))
+		return redact.Secret{}, consultoken.Permanent(errors.New("refused"))
 	}
 	return r.fakeAgent.JWT(ctx, key)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/ledger"
 )
 
@@ -50,7 +51,7 @@ type Config struct {
 // Manager owns the tokens of one node. It is safe for concurrent use, and runs
 // goroutines only while it has work.
 type Manager struct {
-	clients  map[string]*Client
+	clients  map[string]*consulhttp.Client
 	ledger   ledger.Ledger
 	services Services
 	limits   limits
@@ -76,7 +77,7 @@ func Open(config Config) (*Manager, error) {
 	}
 	slots := cmp.Or(config.MaxInFlight, DefaultMaxInFlight)
 	m := &Manager{
-		clients: map[string]*Client{}, owners: map[string]*owner{},
+		clients: map[string]*consulhttp.Client{}, owners: map[string]*owner{},
 		services: cmp.Or[Services](config.Services, noServices{}),
 		// One allocation's logins can hang for reasons of its own, so they never take every slot.
 		limits:  limits{cmp.Or(config.Budget, DefaultBudget), cmp.Or(config.CheckEvery, DefaultCheckEvery), slots - slots/8},
@@ -87,7 +88,7 @@ func Open(config Config) (*Manager, error) {
 		if cluster == nil {
 			return nil, fmt.Errorf("the Consul cluster %q has no settings", name)
 		}
-		if m.clients[name], err = NewClient(cluster, slots); err != nil {
+		if m.clients[name], err = consulhttp.New(cluster, slots); err != nil {
 			return nil, fmt.Errorf("cluster %q: %w", name, err)
 		}
 	}
@@ -132,9 +133,9 @@ func (m *Manager) newOwner(allocID string, records *ledger.Records) *owner {
 	// The jitter keeps allocations that were restored together from checking together.
 	o.limits.checkEvery -= rand.N(o.limits.checkEvery/10 + 1)
 	for name, client := range m.clients {
-		o.clients[name] = client.forAllocation(m.ctx, func(instance string) {
+		o.clients[name] = &Client{client, m.ctx, func(instance string) {
 			m.emit(Event{Kind: EventRemoval, AllocID: allocID, Instance: instance})
-		})
+		}}
 	}
 	o.restore(records, time.Now())
 	o.summary.Store(o.summarize())

@@ -126,7 +126,7 @@ func (o *owner) save() {
 	}
 	o.dirty = false
 	if err := o.manager.ledger.Commit(o.unsaved); err != nil {
-		err = Permanent(localError{CauseLedger, err})
+		err = Permanent(WithCause(CauseLedger, err))
 		o.emit(Event{Kind: EventRecord, Err: err})
 		for _, e := range o.tokens {
 			if !e.recorded && e.stage != owed {

@@ -6,7 +6,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/ledger"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // The ways in which a ledger is refused. None of them changes the file.
@@ -21,7 +23,7 @@ func (s *state) restore(records *ledger.Records, now time.Time) {
 	s.started = records.Started
 	maps.Copy(s.loans, records.Loans)
 	for _, place := range records.Sweep {
-		s.places[Place(place)], s.endedAt = &task{}, now
+		s.places[consulhttp.Tenancy(place)], s.endedAt = &task{}, now
 	}
 	for _, r := range records.Registrations {
 		s.registrations[instanceKey{r.Place.Cluster, r.Instance}] = &registration{Registration: r}
@@ -80,7 +82,7 @@ func (s *state) recordOf(e *entry) ledger.Token {
 
 func tokenOf(r ledger.Token) *Token {
 	return &Token{
-		AccessorID: r.AccessorID, Secret: NewSecret(r.SecretID), Namespace: r.Namespace, Partition: r.Partition,
+		AccessorID: r.AccessorID, Secret: redact.NewSecret(r.SecretID), Namespace: r.Namespace, Partition: r.Partition,
 		order: r.Order, renewAt: r.RenewAt, Expires: r.Expires,
 		Spec: Spec{
 			Key:        keyOf(r.Place.Cluster, r.Workload),

@@ -8,7 +8,9 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/ledger"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // instanceKey is the ID of a service instance, or the like, in one cluster.
@@ -23,7 +25,7 @@ type registration struct {
 	task
 }
 
-func (r *registration) isIn(place Place) bool {
+func (r *registration) isIn(place consulhttp.Tenancy) bool {
 	return place.Cluster == r.Place.Cluster && place.Namespace == r.Place.Namespace
 }
 
@@ -95,7 +97,7 @@ func (a repeat) perform(o *owner) {
 	// when it has arrived.
 	o.send(m.ctx, &a.saved.task, a.key.cluster, func(client *Client) error {
 		// Nomad may have removed the instance by a way that did not lead through the transport.
-		registered, err := m.services.Registered(m.ctx, client, Place(record.Place), record.Instance)
+		registered, err := m.services.Registered(m.ctx, client, consulhttp.Tenancy(record.Place), record.Instance)
 		if withdrawn = err == nil && !registered; err != nil || withdrawn {
 			return err
 		}
@@ -115,7 +117,7 @@ func (a repeat) perform(o *owner) {
 }
 
 // register sends a service with all its checks. The agent keeps their status.
-func (c *Client) register(ctx context.Context, r ledger.Registration, secret Secret) error {
+func (c *Client) register(ctx context.Context, r ledger.Registration, secret redact.Secret) error {
 	var checks []json.RawMessage
 	for _, check := range r.Checks {
 		checks = append(checks, check.Body)

@@ -6,6 +6,8 @@ import (
 	"io"
 	"net/http"
 	"strings"
+
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // MaxBodySize limits, in bytes, each request body that has to be read on its way to Consul.
@@ -17,17 +19,17 @@ const tokenHeader = "X-Consul-Token"
 var ErrBodyTooLarge = fmt.Errorf("the request's body is larger than consulhook's limit of %d bytes", MaxBodySize)
 
 // RequestToken returns the token that Consul will find in a request. It is empty if there is none.
-func RequestToken(r *http.Request) Secret {
+func RequestToken(r *http.Request) redact.Secret {
 	if token := r.URL.Query().Get("token"); token != "" {
-		return NewSecret(token)
+		return redact.NewSecret(token)
 	}
 	if token := r.Header.Get(tokenHeader); token != "" {
-		return NewSecret(token)
+		return redact.NewSecret(token)
 	}
 	if scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
-		return NewSecret(strings.TrimSpace(token))
+		return redact.NewSecret(strings.TrimSpace(token))
 	}
-	return Secret{}
+	return redact.Secret{}
 }
 
 // ReadBody reads and closes the body of a request to Consul; see [ErrBodyTooLarge].
@@ -47,7 +49,7 @@ func ReadBody(r *http.Request) ([]byte, error) {
 }
 
 // withToken returns a copy of the request in which Consul will find this token.
-func withToken(r *http.Request, token Secret) *http.Request {
+func withToken(r *http.Request, token redact.Secret) *http.Request {
 	r = r.Clone(r.Context())
 	if query := r.URL.Query(); query.Has("token") {
 		query.Del("token")

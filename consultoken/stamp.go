@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/go-jose/go-jose/v4"
+
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 const descriptionPrefix = "token created via login: "
@@ -49,7 +51,7 @@ func ParseStamp(description string) (Stamp, bool) {
 }
 
 // stamped completes the spec's stamp with what its key and the JWT say.
-func (s Spec) stamped(jwt Secret) Spec {
+func (s Spec) stamped(jwt redact.Secret) Spec {
 	s.Stamp.RequestedBy = s.RequestedBy()
 	s.Stamp.Identity = s.Identity
 	// Judging the JWT is Consul's job. One that does not parse has no key ID.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/ledger"
 )
 
@@ -38,7 +39,7 @@ type state struct {
 	publishing task
 
 	// places are where the services of an ended allocation must still be removed.
-	places        map[Place]*task
+	places        map[consulhttp.Tenancy]*task
 	registrations map[instanceKey]*registration
 	// sending holds the instances that a request to the agent is about right now.
 	sending map[instanceKey]bool
@@ -124,7 +125,7 @@ func (t *task) forgetFailures() { *t = task{busy: t.busy} }
 func newState(allocID string, limits limits) state {
 	return state{
 		allocID: allocID, limits: limits,
-		logins: map[Key]*task{}, loginsOut: map[string]int{}, places: map[Place]*task{},
+		logins: map[Key]*task{}, loginsOut: map[string]int{}, places: map[consulhttp.Tenancy]*task{},
 		registrations: map[instanceKey]*registration{}, sending: map[instanceKey]bool{}, loans: map[string]ledger.Loan{},
 	}
 }
@@ -199,7 +200,7 @@ func (s *state) missing(fit func(Key) bool) (passing, lasting error) {
 		}
 		switch err := cmp.Or(unread[spec.Key], s.logins[spec.Key].err); {
 		case err == nil && unanswered == nil:
-			unanswered = spec.loginError(classified(context.DeadlineExceeded))
+			unanswered = spec.loginError(consulhttp.NewError(context.DeadlineExceeded))
 		case err != nil && temporary(err) && passing == nil:
 			passing = spec.loginError(err)
 		case err != nil && !temporary(err) && lasting == nil:

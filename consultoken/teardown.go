@@ -5,6 +5,8 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // endedMemory is how long the node remembers that an allocation has ended, so
@@ -18,7 +20,7 @@ var ErrOwed = errors.New("clean-up in Consul has not finished")
 // End is for an allocation that has ended. It closes its [Keeper], removes its
 // services from the given places and from those of its tokens, and only then
 // logs the tokens out. It waits for that until ctx ends; see [ErrOwed].
-func (m *Manager) End(ctx context.Context, allocID string, places ...Place) error {
+func (m *Manager) End(ctx context.Context, allocID string, places ...consulhttp.Tenancy) error {
 	return m.wantNothing(ctx, allocID, func(o *owner) {
 		all := slices.Clone(places)
 		for _, e := range o.tokens {
@@ -28,7 +30,7 @@ func (m *Manager) End(ctx context.Context, allocID string, places ...Place) erro
 		}
 		for _, r := range o.registrations {
 			if !slices.ContainsFunc(all, r.isIn) {
-				all = append(all, Place(r.Place))
+				all = append(all, consulhttp.Tenancy(r.Place))
 			}
 		}
 		for _, place := range all {

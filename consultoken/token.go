@@ -13,6 +13,9 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // DefaultCluster names the only Consul cluster that Community Nomad has.
@@ -69,7 +72,7 @@ type Spec struct {
 type Token struct {
 	Spec       Spec
 	AccessorID string
-	Secret     Secret
+	Secret     redact.Secret
 	// Namespace and Partition are where Consul put the token.
 	Namespace string
 	Partition string
@@ -82,17 +85,8 @@ type Token struct {
 	renewAt time.Time
 }
 
-// Place is where service instances are registered.
-type Place struct {
-	Cluster   string
-	Partition string
-	Namespace string
-	// Node is the name of the Consul agent's node, where known.
-	Node string
-}
-
-func (t Token) place() Place {
-	return Place{
+func (t Token) place() consulhttp.Tenancy {
+	return consulhttp.Tenancy{
 		Cluster:   t.Spec.Cluster,
 		Partition: t.Spec.Partition,
 		Namespace: cmp.Or(t.Spec.Namespace, t.Namespace),
@@ -104,35 +98,35 @@ func (t Token) place() Place {
 // called concurrently.
 type JWTSource interface {
 	// JWT returns the workload's JWT. An error is retried unless it is [Permanent].
-	JWT(ctx context.Context, key Key) (Secret, error)
+	JWT(ctx context.Context, key Key) (redact.Secret, error)
 	// Expired says that Consul found the JWT expired, so the next should be newer.
-	Expired(key Key, jwt Secret)
+	Expired(key Key, jwt redact.Secret)
 }
 
 // Services knows the service instances that depend on an allocation's tokens.
 type Services interface {
 	// Registered reports whether the agent holds an instance.
-	Registered(ctx context.Context, client *Client, place Place, instance string) (bool, error)
+	Registered(ctx context.Context, client *Client, place consulhttp.Tenancy, instance string) (bool, error)
 	// RemoveGhost takes an instance that the agent no longer holds out of the catalog.
-	RemoveGhost(ctx context.Context, client *Client, place Place, instance string) error
+	RemoveGhost(ctx context.Context, client *Client, place consulhttp.Tenancy, instance string) error
 	// Remove takes all of an allocation's instances away. An error makes the
 	// [Manager] try again, unless it is [Permanent].
-	Remove(ctx context.Context, client *Client, allocID string, place Place) error
+	Remove(ctx context.Context, client *Client, allocID string, place consulhttp.Tenancy) error
 }
 
 // InstanceRemover is a [Services] that can use the IDs of the instances that the
 // allocation has tokens for. The [Manager] calls RemoveInstances in the place of Remove.
 type InstanceRemover interface {
-	RemoveInstances(ctx context.Context, client *Client, allocID string, place Place, known []string) error
+	RemoveInstances(ctx context.Context, client *Client, allocID string, place consulhttp.Tenancy, known []string) error
 }
 
 // noServices is the [Services] of a host that registers none.
 type noServices struct{}
 
-func (noServices) Registered(context.Context, *Client, Place, string) (bool, error) {
+func (noServices) Registered(context.Context, *Client, consulhttp.Tenancy, string) (bool, error) {
 	return false, nil
 }
 
-func (noServices) RemoveGhost(context.Context, *Client, Place, string) error { return nil }
+func (noServices) RemoveGhost(context.Context, *Client, consulhttp.Tenancy, string) error { return nil }
 
-func (noServices) Remove(context.Context, *Client, string, Place) error { return nil }
+func (noServices) Remove(context.Context, *Client, string, consulhttp.Tenancy) error { return nil }

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/hashicorp/consul/api"
+
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // TransportConfig configures [Manager.Transport]. All fields but Guarded are required.
@@ -40,7 +42,7 @@ type transport struct {
 func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	client := t.manager.clients[t.Cluster]
 	// The manager's own requests come here if its client was given this transport too.
-	if client == nil || r.Context().Value(ownRequest{}) != nil {
+	if client == nil || consulhttp.Sent(r) {
 		return t.Next.RoundTrip(r)
 	}
 	shown := RequestToken(r)
@@ -144,7 +146,7 @@ func (t *transport) follow(r *http.Request, call *agentCall, l loan, trusted boo
 		}
 		defer response.Body.Close()
 		reason, _ := io.ReadAll(io.LimitReader(response.Body, MaxBodySize))
-		event.Key, event.Err = token.Spec.Key, classified(api.StatusError{Code: response.StatusCode, Body: string(reason)}, token.Secret)
+		event.Key, event.Err = token.Spec.Key, consulhttp.NewError(api.StatusError{Code: response.StatusCode, Body: string(reason)}, token.Secret)
 		t.manager.checkSoon(allocID, token.Secret)
 	}
 	return asSent()

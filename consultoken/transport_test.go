@@ -14,6 +14,8 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 const (
@@ -236,7 +238,7 @@ func TestALentTokenStandsForItsReplacementUntilTheAllocationEnds(t *testing.T) {
 		_, answer := h.send(http.MethodGet, "/v1/acl/token/self", lent, "")
 		must.StrContains(t, answer, lent)
 		must.StrNotContains(t, answer, secondSecret)
-		borrower, _ := h.manager.Borrower(consultoken.NewSecret(lent))
+		borrower, _ := h.manager.Borrower(redact.NewSecret(lent))
 		must.Eq(t, "shop", borrower)
 
 		must.NoError(t, h.manager.End(t.Context(), "shop"))
@@ -248,7 +250,7 @@ func TestAGuardedTransportGivesACallerNoMoreThanConsulWould(t *testing.T) {
 	withHost(t, true, func(t *testing.T, h *host) {
 		h.keep("other", "web")
 		web, db, othersWeb := h.lend("shop", "web"), h.lend("shop", "db"), h.lend("other", "web")
-		adopted, err := h.manager.Exchange(t.Context(), "shop", specOf("shop", "web"), consultoken.NewSecret("web"))
+		adopted, err := h.manager.Exchange(t.Context(), "shop", specOf("shop", "web"), redact.NewSecret("web"))
 		must.NoError(t, err)
 		must.Eq(t, []string{web}, h.put(registerPath, agentsToken, `{"ID":"shop.web","Name":"web","Checks":[{"CheckID":"c"}]}`))
 
@@ -278,7 +280,7 @@ func TestARequestWithNoTokenIsNotTakenForAnAgentThatHasNone(t *testing.T) {
 	t.Parallel()
 	clusters := newFakeAgent().clusters()
 	clusters["default"].Token = ""
-	client, err := consultoken.NewClient(clusters["default"], 1)
+	client, err := consulhttp.New(clusters["default"], 1)
 	must.NoError(t, err)
-	must.False(t, client.IsOwnToken(consultoken.Secret{}))
+	must.False(t, client.IsOwnToken(redact.Secret{}))
 }

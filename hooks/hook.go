@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/taskenv"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -213,14 +214,14 @@ func (h *Hook) keep() (keeper *consultoken.Keeper, err error) {
 }
 
 // places returns where the job registers services, with or without a token.
-func (h *Hook) places() []consultoken.Place {
+func (h *Hook) places() []consulhttp.Tenancy {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	group, err := taskenv.Group(h.alloc)
 	if err != nil {
 		return nil // The ledger still knows the places of the tokens.
 	}
-	var places []consultoken.Place
+	var places []consulhttp.Tenancy
 	for _, s := range scopesOf(group) {
 		for _, service := range s.consulServices() {
 			places = append(places, placeOf(h.config.Node, cmp.Or(service.Cluster, s.cluster()), s.namespace()))

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -29,15 +30,15 @@ func (s *signedIdentities) track(want []consultoken.Spec) {
 	s.manager.Track(handles)
 }
 
-func (s *signedIdentities) JWT(ctx context.Context, key consultoken.Key) (consultoken.Secret, error) {
+func (s *signedIdentities) JWT(ctx context.Context, key consultoken.Key) (redact.Secret, error) {
 	identity, err := s.manager.Get(ctx, handleOf(key))
 	if errors.Is(err, widmgr.ErrRefused) && time.Since(*s.changed.Load()) > serverLag {
 		err = consultoken.Permanent(err)
 	}
-	return consultoken.NewSecret(identity.JWT.Reveal()), err
+	return redact.NewSecret(identity.JWT.Reveal()), err
 }
 
-func (s *signedIdentities) Expired(key consultoken.Key, jwt consultoken.Secret) {
+func (s *signedIdentities) Expired(key consultoken.Key, jwt redact.Secret) {
 	s.manager.Discard(handleOf(key), jwt.Reveal())
 }
 

@@ -12,6 +12,7 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 var instanceID = regexp.MustCompile(`^_nomad-task-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-`)
@@ -36,7 +37,7 @@ type instances struct{}
 var _ consultoken.InstanceRemover = instances{}
 
 // Registered asks for the one instance, since a list hides what the token may not read.
-func (instances) Registered(ctx context.Context, client *consultoken.Client, place consultoken.Place, id string) (bool, error) {
+func (instances) Registered(ctx context.Context, client *consultoken.Client, place consulhttp.Tenancy, id string) (bool, error) {
 	r := &registry{client: client, place: place}
 	err := r.ask(ctx, func(ctx context.Context, client *consulapi.Client) error {
 		_, _, err := client.Agent().Service(id, r.query(ctx))
@@ -51,7 +52,7 @@ func (instances) Registered(ctx context.Context, client *consultoken.Client, pla
 // RemoveGhost removes a stale catalog entry. It is for Consul before 1.15,
 // whose agent cannot take an instance out of the catalog once the token that
 // registered it is gone.
-func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, place consultoken.Place, id string) error {
+func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, place consulhttp.Tenancy, id string) error {
 	r := &registry{client: client, place: place, prefix: id}
 	listed, err := r.inCatalog(ctx)
 	for _, ghost := range []string{id, id + "-sidecar-proxy"} {
@@ -62,7 +63,7 @@ func (instances) RemoveGhost(ctx context.Context, client *consultoken.Client, pl
 	return err
 }
 
-func (i instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place) error {
+func (i instances) Remove(ctx context.Context, client *consultoken.Client, allocID string, place consulhttp.Tenancy) error {
 	return i.RemoveInstances(ctx, client, allocID, place, nil)
 }
 
@@ -72,7 +73,7 @@ func (i instances) Remove(ctx context.Context, client *consultoken.Client, alloc
 // An agent that cannot resolve the token lists nothing and denies everything, until it can
 // again. It would then put its instances back, so an instance counts as gone
 // only if the agent explicitly says that it does not hold it.
-func (i instances) RemoveInstances(ctx context.Context, client *consultoken.Client, allocID string, place consultoken.Place, known []string) error {
+func (i instances) RemoveInstances(ctx context.Context, client *consultoken.Client, allocID string, place consulhttp.Tenancy, known []string) error {
 	r := &registry{client: client, place: place, prefix: instancePrefix(allocID)}
 	var result removal
 	onAgent, err := r.onAgent(ctx)

@@ -17,6 +17,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // DefaultAuthMethod is the auth method that Nomad uses unless told otherwise.
@@ -128,8 +129,8 @@ func (n *Node) spec(login Login, alloc *api.Allocation, node *api.Node) consulto
 }
 
 // placeOf reads what Nomad has found out about a cluster's agent on this node.
-func placeOf(node *api.Node, cluster, namespace string) consultoken.Place {
-	place := consultoken.Place{Cluster: cluster, Namespace: namespace}
+func placeOf(node *api.Node, cluster, namespace string) consulhttp.Tenancy {
+	place := consulhttp.Tenancy{Cluster: cluster, Namespace: namespace}
 	if cluster == consultoken.DefaultCluster {
 		place.Partition, place.Node = node.Attributes["consul.partition"], node.Attributes["unique.consul.name"]
 	} else {

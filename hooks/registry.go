@@ -12,6 +12,7 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 var errCatalogHidden = errors.New("the node is missing, or Consul hides all or part of it from the agent's token")
@@ -22,7 +23,7 @@ var plainStart = regexp.MustCompile(`^[\w-]*`)
 // shows the instances whose ID has a prefix.
 type registry struct {
 	client *consultoken.Client
-	place  consultoken.Place
+	place  consulhttp.Tenancy
 	prefix string
 }
 

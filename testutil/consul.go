@@ -16,6 +16,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/devconsul"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // ConsulOptions changes a Consul from a lone server whose ACLs are bootstrapped
@@ -101,7 +102,7 @@ func StartConsul(t testing.TB, options ConsulOptions) *Consul {
 
 // Config returns client settings for this agent, with the given token.
 func (c *Consul) Config(token string) *api.Config {
-	return c.agent.Config(consultoken.NewSecret(token))
+	return c.agent.Config(redact.NewSecret(token))
 }
 
 // Env returns the variables that point a program at this agent, with the given token.

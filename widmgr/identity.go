@@ -9,11 +9,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
 
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/taskenv"
 )
 
@@ -56,29 +56,10 @@ func ServiceHandle(service *api.Service, env taskenv.Env) (Handle, error) {
 }
 
 // JWT is a signed identity. It prints and encodes as "[redacted]".
-type JWT struct {
-	// The pointer hides the value where fmt skips methods: in unexported fields.
-	value *string
-}
+type JWT struct{ redact.Secret }
 
 // NewJWT wraps a compact JWT.
-func NewJWT(compact string) JWT { return JWT{&compact} }
-
-// Reveal returns the compact JWT.
-func (j JWT) Reveal() string {
-	if j.value == nil {
-		return ""
-	}
-	return *j.value
-}
-
-const redacted = "[redacted]"
-
-// Format implements [fmt.Formatter].
-func (JWT) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, redacted) }
-
-// MarshalText implements [encoding.TextMarshaler].
-func (JWT) MarshalText() ([]byte, error) { return []byte(redacted), nil }
+func NewJWT(compact string) JWT { return JWT{redact.NewSecret(compact)} }
 
 // Identity is a signed identity.
 type Identity struct {

@@ -15,7 +15,10 @@ import (
 func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
 	t.Parallel()
 	const ours = "github.com/consulhook/consulhook/"
-	library := []string{ours + "consultoken", ours + "hooks", ours + "internal/ledger", ours + "taskenv", ours + "widmgr"}
+	var library []string
+	for _, name := range []string{"consultoken", "hooks", "taskenv", "widmgr", "internal/consulhttp", "internal/ledger", "internal/redact"} {
+		library = append(library, ours+name)
+	}
 	allowed := []string{
 		"github.com/agext/levenshtein",
 		"github.com/cenkalti/backoff/v5",

@@ -29,7 +29,7 @@ func find[T any](ctx context.Context, r *run, datacenter, what string, read func
 	})
 	// Consul says "ACL not found" for every kind of missing object, or else answers 404.
 	answer, _ := errors.AsType[api.StatusError](err)
-	if consul.Classify(err) == consultoken.CauseTokenNotFound || answer.Code == http.StatusNotFound {
+	if consultoken.Classify(err) == consultoken.CauseTokenNotFound || answer.Code == http.StatusNotFound {
 		return found, nil
 	}
 	return found, r.admin.Explain("reading "+what, "", err)
@@ -72,7 +72,7 @@ func (r *run) explainWrite(err error) error {
 	switch {
 	case strings.Contains(answer.Body, "MaxTokenTTL"):
 		return fmt.Errorf("%w; choose another --exec-token-ttl", err)
-	case consul.Classify(err) == consultoken.CauseJWKSUnreachable:
+	case consultoken.Classify(err) == consultoken.CauseJWKSUnreachable:
 		return fmt.Errorf("%w\nConsul has no client certificate to show. If Nomad has verify_https_client, use --copy-keys in place of --jwks-url", r.admin.Explain("", "", err))
 	}
 	return r.admin.Explain("", "", err)
@@ -80,7 +80,7 @@ func (r *run) explainWrite(err error) error {
 
 // unknownToken reports whether Consul itself said that it does not know the token.
 func unknownToken(err error) bool {
-	cause := consul.Classify(err)
+	cause := consultoken.Classify(err)
 	return cause == consultoken.CauseTokenNotFound || cause == consultoken.CauseNotBootstrapped
 }
 
@@ -90,7 +90,7 @@ func (r *run) awaitACLs(ctx context.Context) error {
 	if err == nil {
 		_, err = r.anonymous.Self(ctx)
 	}
-	if unknownToken(err) || consul.Classify(err) == consultoken.CausePermissionDenied {
+	if unknownToken(err) || consultoken.Classify(err) == consultoken.CausePermissionDenied {
 		return nil
 	}
 	return r.anonymous.Explain("checking that Consul is ready", "", err)

@@ -12,7 +12,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/atomicfile"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -37,7 +38,7 @@ func (r *run) prepareFolder(path string) error {
 	return nil
 }
 
-func (r *run) ensureTokenFile(path string, secret consultoken.Secret) error {
+func (r *run) ensureTokenFile(path string, secret redact.Secret) error {
 	text, err := textfile.Read(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -111,7 +112,7 @@ func hidden(value string) string {
 }
 
 func (r *run) writeFile(change Change, content string) error {
-	return r.apply(change, func() error { return textfile.WriteSecret(change.Name, []byte(content)) })
+	return r.apply(change, func() error { return atomicfile.Write(change.Name, []byte(content)) })
 }
 
 func modeChange(kind, path string) Change {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 const kindSecretFile = "secret file"
@@ -128,7 +129,7 @@ func (r *run) resume(ctx context.Context, saved savedSecret) error {
 
 // givenToken reads the token that Consul's own client would use. A token file
 // may be missing: it is often the secret file that this run is to make.
-func (r *run) givenToken() (consultoken.Secret, error) {
+func (r *run) givenToken() (redact.Secret, error) {
 	if r.Consul.TokenFile != "" {
 		if _, err := os.Stat(r.Consul.TokenFile); !errors.Is(err, fs.ErrNotExist) {
 			saved, err := r.store.read(r.Consul.TokenFile)
@@ -136,7 +137,7 @@ func (r *run) givenToken() (consultoken.Secret, error) {
 		}
 	}
 	if strings.TrimSpace(r.Consul.Token) == "" {
-		return consultoken.Secret{}, nil
+		return redact.Secret{}, nil
 	}
 	secret, err := parseSecret(r.Consul.Token)
 	if err != nil {
@@ -148,7 +149,7 @@ func (r *run) givenToken() (consultoken.Secret, error) {
 var errNotManagement = errors.New(`it lacks acl = "write"; use a token that has the global-management policy`)
 
 // use makes a secret the run's token, if Consul knows it and lets it write ACLs.
-func (r *run) use(ctx context.Context, secret consultoken.Secret) error {
+func (r *run) use(ctx context.Context, secret redact.Secret) error {
 	token, err := r.asManagement(ctx, secret)
 	if err == nil {
 		r.admin, r.management, r.Outputs["management_accessor_id"] = r.anonymous.As(secret), &token, token.AccessorID
@@ -157,14 +158,14 @@ func (r *run) use(ctx context.Context, secret consultoken.Secret) error {
 }
 
 // asManagement reads the token of a secret, and fails unless it may write ACLs.
-func (r *run) asManagement(ctx context.Context, secret consultoken.Secret) (api.ACLToken, error) {
+func (r *run) asManagement(ctx context.Context, secret redact.Secret) (api.ACLToken, error) {
 	candidate := r.anonymous.As(secret)
 	token, err := candidate.Self(ctx)
 	if err == nil {
 		token, err = consul.Get[api.ACLToken](ctx, candidate, "/v1/acl/token/"+token.AccessorID)
 	}
 	// Consul shows a token's secret only to those who may write ACLs.
-	if consul.Classify(err) == consultoken.CausePermissionDenied || err == nil && token.SecretID != secret.Reveal() {
+	if consultoken.Classify(err) == consultoken.CausePermissionDenied || err == nil && token.SecretID != secret.Reveal() {
 		return api.ACLToken{}, errNotManagement
 	}
 	return token, candidate.Explain("", "", err)
@@ -181,7 +182,7 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 		r.Changes = append(r.Changes, bootstrapped)
 		return r.keep("", nil)
 	}
-	offer, offerFile := consultoken.NewSecret(uuid.NewString()), r.store.newOfferPath()
+	offer, offerFile := redact.NewSecret(uuid.NewString()), r.store.newOfferPath()
 	if err := r.store.write(offerFile, offer); err != nil {
 		return fmt.Errorf("%w\nConsul was not bootstrapped, as its secret could not have been saved", err)
 	}
@@ -238,7 +239,7 @@ func (r *run) useWinner(ctx context.Context) error {
 // offer asks Consul to bootstrap with a secret, and returns the one that it
 // chose. It also reports whether a request may have taken effect even though
 // its reply was lost.
-func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consultoken.Secret, unanswered bool, err error) {
+func (r *run) offer(ctx context.Context, offer redact.Secret) (chosen redact.Secret, unanswered bool, err error) {
 	// A client hides its own token in errors.
 	offerer := r.anonymous.As(offer).Once()
 	err = r.anonymous.Retry(ctx, func() error {
@@ -256,10 +257,10 @@ func (r *run) offer(ctx context.Context, offer consultoken.Secret) (chosen consu
 			return err
 		})
 		if err == nil {
-			chosen = consultoken.NewSecret(token.SecretID)
+			chosen = redact.NewSecret(token.SecretID)
 			return nil
 		}
-		if unanswered = unanswered || consul.Classify(err).Temporary(); !unanswered {
+		if unanswered = unanswered || consultoken.Classify(err).Temporary(); !unanswered {
 			return err
 		}
 		// Consul may have acted, and only trying the offered secret can show that.

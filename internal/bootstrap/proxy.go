@@ -16,8 +16,8 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -39,7 +39,7 @@ const proxyEnvHeader = `# ` + mark + `, which keeps the variables and flags that
 // ensureProxyEnv writes the proxy's settings, and returns them. The settings
 // persist: a run without --proxy-listen changes only the token in them. With no
 // proxy, it returns nil.
-func (r *run) ensureProxyEnv(secret consultoken.Secret) (envFile, error) {
+func (r *run) ensureProxyEnv(secret redact.Secret) (envFile, error) {
 	path := filepath.Join(r.OutDir, proxyEnvFile)
 	text, err := textfile.Read(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

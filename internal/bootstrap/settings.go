@@ -6,8 +6,8 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -67,7 +67,7 @@ func (r *run) ensureNomadConfig() error {
 
 // ensureSettingsOf puts a Nomad agent's token into its settings. From the
 // environment, Nomad would leak it into templates, and not give it to Connect tasks.
-func (r *run) ensureSettingsOf(token tokenSpec, secret consultoken.Secret) error {
+func (r *run) ensureSettingsOf(token tokenSpec, secret redact.Secret) error {
 	if token.name != clientToken && token.name != serverToken {
 		return nil
 	}

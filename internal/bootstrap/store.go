@@ -12,7 +12,8 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/atomicfile"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -34,7 +35,7 @@ type secretStore struct {
 }
 
 type savedSecret struct {
-	secret    consultoken.Secret
+	secret    redact.Secret
 	encrypted bool
 	// audience is the keyring's, if that encrypted it.
 	audience string
@@ -86,15 +87,15 @@ func (s *secretStore) read(path string) (savedSecret, error) {
 	return saved, nil
 }
 
-func parseSecret(text string) (consultoken.Secret, error) {
+func parseSecret(text string) (redact.Secret, error) {
 	text = strings.TrimSpace(text)
 	if text == "" || len(text) > maxSecretBytes || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
-		return consultoken.Secret{}, errors.New("must hold a token's secret on one line, and nothing else")
+		return redact.Secret{}, errors.New("must hold a token's secret on one line, and nothing else")
 	}
-	return consultoken.NewSecret(text), nil
+	return redact.NewSecret(text), nil
 }
 
-func (s *secretStore) encode(secret consultoken.Secret) ([]byte, error) {
+func (s *secretStore) encode(secret redact.Secret) ([]byte, error) {
 	if len(s.recipients) == 0 {
 		return []byte(secret.Reveal()), nil
 	}
@@ -102,7 +103,7 @@ func (s *secretStore) encode(secret consultoken.Secret) ([]byte, error) {
 	return []byte(text), err
 }
 
-func (s *secretStore) write(path string, secret consultoken.Secret) error {
+func (s *secretStore) write(path string, secret redact.Secret) error {
 	content, err := s.encode(secret)
 	if err != nil {
 		return err
@@ -111,13 +112,13 @@ func (s *secretStore) write(path string, secret consultoken.Secret) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	return textfile.WriteSecret(path, content)
+	return atomicfile.Write(path, content)
 }
 
 // accept turns an offer's file into the secret file. If Consul chose a secret of
 // its own, that is first written over the offer. Both are UUIDs, so the offer has
 // held exactly the disk space that the answer needs.
-func (s *secretStore) accept(offerFile string, offer, answer consultoken.Secret) (err error) {
+func (s *secretStore) accept(offerFile string, offer, answer redact.Secret) (err error) {
 	if answer.Reveal() != offer.Reveal() {
 		err = s.overwrite(offerFile, answer)
 	}
@@ -125,11 +126,11 @@ func (s *secretStore) accept(offerFile string, offer, answer consultoken.Secret)
 		// Another run may have moved the file, or the file system may never write in place.
 		return s.write(s.path, answer)
 	}
-	textfile.SyncFolder(s.path)
+	atomicfile.SyncFolder(s.path)
 	return nil
 }
 
-func (s *secretStore) overwrite(path string, secret consultoken.Secret) error {
+func (s *secretStore) overwrite(path string, secret redact.Secret) error {
 	content, err := s.encode(secret)
 	if err != nil {
 		return err

@@ -12,8 +12,8 @@ import (
 	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -178,7 +178,7 @@ func (r *run) equip(ctx context.Context, spec tokenSpec, tokens generations) err
 }
 
 // ensureToken returns no secret in a dry run that would create the token.
-func (r *run) ensureToken(ctx context.Context, name string, have *api.ACLToken, want api.ACLToken) (consultoken.Secret, error) {
+func (r *run) ensureToken(ctx context.Context, name string, have *api.ACLToken, want api.ACLToken) (redact.Secret, error) {
 	err := r.take(ctx, stepsFor(r.primary, kindToken, name, tokenFields(have), tokenFields(&want), func(client *api.Client, options *api.WriteOptions) (err error) {
 		if have == nil {
 			have, _, err = client.ACL().TokenCreate(&want, options)
@@ -188,10 +188,10 @@ func (r *run) ensureToken(ctx context.Context, name string, have *api.ACLToken, 
 		return err
 	}))
 	if err != nil || have == nil {
-		return consultoken.Secret{}, err
+		return redact.Secret{}, err
 	}
 	if uuid.Validate(have.SecretID) != nil {
-		return consultoken.Secret{}, fmt.Errorf("Consul did not show the secret of token %q to this run's token: %w", name, errNotManagement)
+		return redact.Secret{}, fmt.Errorf("Consul did not show the secret of token %q to this run's token: %w", name, errNotManagement)
 	}
-	return consultoken.NewSecret(have.SecretID), nil
+	return redact.NewSecret(have.SecretID), nil
 }

@@ -97,6 +97,9 @@ type LacksError struct {
 	NoToken bool
 }
 
+// Cause is for [consultoken.Classify].
+func (LacksError) Cause() consultoken.Cause { return consultoken.CausePermissionDenied }
+
 func (e LacksError) Error() string {
 	if e.NoToken {
 		return noToken(e.Missing.String())
@@ -115,7 +118,7 @@ func (c *Client) CheckFullView(ctx context.Context, further ...Permission) error
 		return c.Explain("checking the Consul token's permissions", needed.String(), err)
 	}
 	self, err := c.Self(ctx)
-	if cause := Classify(err); !c.hasToken() && (cause == consultoken.CauseTokenNotFound || cause == consultoken.CausePermissionDenied) {
+	if cause := consultoken.Classify(err); !c.hasToken() && (cause == consultoken.CauseTokenNotFound || cause == consultoken.CausePermissionDenied) {
 		return LacksError{Missing: needed, NoToken: true}
 	} else if err != nil {
 		return explain(err)
@@ -127,7 +130,7 @@ func (c *Client) CheckFullView(ctx context.Context, further ...Permission) error
 		_, missing, err = c.Once().Authorize(ctx, needed...)
 		// The servers answered the reads above. The agent answers this from its cache,
 		// which is wrong for a while after it starts, or after it was rate-limited.
-		if Classify(err) == consultoken.CauseTokenNotFound || err == nil && serversAllow && slices.Contains(missing, readACLs) {
+		if consultoken.Classify(err) == consultoken.CauseTokenNotFound || err == nil && serversAllow && slices.Contains(missing, readACLs) {
 			return errAgentBehind
 		}
 		return err

@@ -1,18 +1,18 @@
 // Package consul is the commands' one way to ask Consul. It adds consistent
-// reads, retries, pacing and advice to [consultoken.Client].
+// reads, retries, pacing and advice to [consulhttp.Client].
 package consul
 
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -23,14 +23,14 @@ const AnonymousSecret = "anonymous"
 // AnonymousAccessor is the accessor ID of Consul's anonymous token.
 const AnonymousAccessor = "00000000-0000-0000-0000-000000000002"
 
-// Client asks one Consul agent. Its errors hold no secret, and [Classify] knows them.
+// Client asks one Consul agent. Its errors hold no secret, and [consultoken.Classify] knows them.
 type Client struct {
 	// editable is for the few requests that Consul's own client cannot build.
-	pool, editable *consultoken.Client
+	pool, editable *consulhttp.Client
 	pacer          *request.Pacer
 	retry          request.Retry
 	// token is sent with each request. It is empty if none is set.
-	token consultoken.Secret
+	token redact.Secret
 	// home is the configured namespace. other is set by [Client.In].
 	home, other string
 }
@@ -42,18 +42,18 @@ func New(config *api.Config, retry request.Retry) (*Client, error) {
 	if _, err := api.NewClient(&resolved); err != nil {
 		return nil, fmt.Errorf("configuring the Consul client: %w", err)
 	}
-	pool, err := consultoken.NewClient(config, request.MaxInFlight)
+	pool, err := consulhttp.New(config, request.MaxInFlight)
 	if err != nil {
 		return nil, err
 	}
 	resolved.HttpClient = &http.Client{Transport: editor{resolved.HttpClient.Transport}}
-	editable, err := consultoken.NewClient(&resolved, 1)
+	editable, err := consulhttp.New(&resolved, 1)
 	if err != nil {
 		return nil, err
 	}
 	return &Client{
 		pool: pool, editable: editable, pacer: new(request.Pacer), retry: retry,
-		token: consultoken.NewSecret(resolved.Token), home: cmp.Or(resolved.Namespace, DefaultNamespace),
+		token: redact.NewSecret(resolved.Token), home: cmp.Or(resolved.Namespace, DefaultNamespace),
 	}, nil
 }
 
@@ -77,7 +77,7 @@ func (e editor) RoundTrip(r *http.Request) (*http.Response, error) {
 func (c *Client) Close() { c.pool.Close() }
 
 // As returns a client that sends another token. An empty token changes nothing.
-func (c *Client) As(token consultoken.Secret) *Client {
+func (c *Client) As(token redact.Secret) *Client {
 	other := *c
 	if token.Reveal() != "" {
 		other.token = token
@@ -94,14 +94,14 @@ func (c *Client) Once() *Client {
 
 // Retry repeats try as the client would repeat a read. Use [Client.Once] inside it.
 func (c *Client) Retry(ctx context.Context, try func() error) error {
-	return c.retry.Do(ctx, Classify, try)
+	return c.retry.Do(ctx, consultoken.Classify, try)
 }
 
 // Repeat paces and retries a call of the underlying client, which always sends
 // the token given to [New]. The call must be safe to make twice.
-func (c *Client) Repeat(ctx context.Context, call func(*consultoken.Client) error) error {
+func (c *Client) Repeat(ctx context.Context, call func(*consulhttp.Client) error) error {
 	return c.Retry(ctx, func() error {
-		return c.pacer.Do(ctx, Classify, func() error { return call(c.pool) })
+		return c.pacer.Do(ctx, consultoken.Classify, func() error { return call(c.pool) })
 	})
 }
 
@@ -110,16 +110,11 @@ func (c *Client) send(ctx context.Context, call func(context.Context, *api.Clien
 	if ctx.Value(editKey{}) != nil {
 		through = c.editable
 	}
-	return c.pacer.Do(ctx, Classify, func() error {
-		return through.Do(ctx, func(ctx context.Context, client *api.Client) error {
-			err := call(ctx, client)
-			// A proxy's error page may echo the token.
-			if answer, ok := errors.AsType[api.StatusError](err); ok && c.hasToken() {
-				answer.Body = strings.ReplaceAll(answer.Body, c.token.Reveal(), "[redacted]")
-				return answer
-			}
-			return err
-		})
+	return c.pacer.Do(ctx, consultoken.Classify, func() error {
+		if !c.hasToken() {
+			return through.Do(ctx, call)
+		}
+		return through.Do(ctx, call, c.token)
 	})
 }
 

@@ -4,38 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
-
-	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/request"
 )
 
 // Errors for answers that Consul sends with status 200.
 var (
-	ErrFiltered = errors.New("Consul left out what the token may not read")
-	ErrNoLeader = errors.New("Consul reports that it has no leader")
+	ErrFiltered = consultoken.WithCause(consultoken.CausePermissionDenied, errors.New("Consul left out what the token may not read"))
+	ErrNoLeader = consultoken.WithCause(consultoken.CauseNoLeader, errors.New("Consul reports that it has no leader"))
 )
 
-var errAgentBehind = errors.New("the Consul agent does not yet know the token as its servers do")
-
-// Classify returns the cause of an error from this package, and "" for nil.
-func Classify(err error) consultoken.Cause {
-	answer, _ := errors.AsType[api.StatusError](err)
-	_, lacking := errors.AsType[LacksError](err)
-	switch {
-	case lacking, errors.Is(err, ErrFiltered):
-		return consultoken.CausePermissionDenied
-	case errors.Is(err, ErrNoLeader):
-		return consultoken.CauseNoLeader
-	case errors.Is(err, errAgentBehind):
-		return consultoken.CauseServerError
-	case strings.Contains(answer.Body, "error checking JWKSURL"):
-		return consultoken.CauseJWKSUnreachable
-	}
-	return request.Classify(err)
-}
+var errAgentBehind = consultoken.WithCause(consultoken.CauseServerError, errors.New("the Consul agent does not yet know the token as its servers do"))
 
 // Explain adds what was being done, the likely cause and the next step to an
 // error. needs is the permission that the request takes, such as "acl:read".
@@ -47,7 +26,7 @@ func (c *Client) Explain(doing, needs string, err error) error {
 	if doing != "" {
 		err = fmt.Errorf("%s: %w", doing, err)
 	}
-	switch cause := Classify(err); {
+	switch cause := consultoken.Classify(err); {
 	case errors.Is(err, context.Canceled):
 		return err
 	case needs == "", cause != consultoken.CausePermissionDenied && cause != consultoken.CauseTokenNotFound:

@@ -18,6 +18,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -46,8 +47,8 @@ type Instance struct {
 	ID      string
 	Service string
 	AllocID string
-	// Place has no Node, and Datacenter is empty, if the catalog does not list the instance.
-	consultoken.Place
+	// Tenancy has no Node, and Datacenter is empty, if the catalog does not list the instance.
+	consulhttp.Tenancy
 	Datacenter string
 	// OnAgent says that the agent which was asked holds the instance.
 	OnAgent bool
@@ -185,6 +186,6 @@ func (c *Client) ServicesOn(ctx context.Context, node string) ([]*api.AgentServi
 
 func instanceOf(service *api.AgentService) (Instance, bool) {
 	allocID, ok := hooks.InstanceAllocation(service.ID)
-	place := consultoken.Place{Namespace: service.Namespace, Partition: service.Partition}
-	return Instance{ID: service.ID, Service: service.Service, AllocID: allocID, Place: place}, ok
+	place := consulhttp.Tenancy{Namespace: service.Namespace, Partition: service.Partition}
+	return Instance{ID: service.ID, Service: service.Service, AllocID: allocID, Tenancy: place}, ok
 }

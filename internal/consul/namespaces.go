@@ -33,7 +33,7 @@ func (c *Client) In(namespace string) *Client {
 func (c *Client) Namespaces(ctx context.Context) (names []string, err error) {
 	listed, err := Get[[]api.Namespace](ctx, c, "/v1/namespaces")
 	answer, _ := errors.AsType[api.StatusError](err)
-	if answer.Code == http.StatusNotFound || Classify(err) == consultoken.CauseEnterpriseOnly {
+	if answer.Code == http.StatusNotFound || consultoken.Classify(err) == consultoken.CauseEnterpriseOnly {
 		return nil, ErrNoNamespaces
 	}
 	for _, namespace := range listed {

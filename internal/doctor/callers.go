@@ -9,6 +9,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -50,7 +51,7 @@ func (c *consulSide) may(ctx context.Context, who caller, datacenter string, per
 		defer client.Close()
 		allowed, _, err := client.Authorize(ctx, permission)
 		// A token that the datacenter does not know may do nothing there.
-		if Consul.denied(err) || consul.Classify(err) == consultoken.CauseTokenNotFound {
+		if Consul.denied(err) || consultoken.Classify(err) == consultoken.CauseTokenNotFound {
 			return false, nil
 		}
 		return len(allowed) > 0, err
@@ -73,7 +74,7 @@ func newClient(config api.Config) (*consul.Client, error) {
 		return nil, err
 	}
 	// Consul's client prefers the environment's token file to a token that equals the environment's token.
-	return client.As(consultoken.NewSecret(config.Token)), nil
+	return client.As(redact.NewSecret(config.Token)), nil
 }
 
 // withoutToken returns a client that sends no token, whatever the environment holds.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 const oldestConsul = "1.8"
@@ -68,8 +69,8 @@ func (c *consulSide) examine(ctx context.Context) []Finding {
 	}
 	if c.holder.standing == unknown || c.holder.standing == anonymous {
 		// Consul says that it was never bootstrapped only when it looks for an unknown token to authorize a request.
-		_, err := consul.Get[[]aclObject](ctx, c.client.As(consultoken.NewSecret(uuid.NewString())), "/v1/acl/policies")
-		if consul.Classify(err) == consultoken.CauseNotBootstrapped {
+		_, err := consul.Get[[]aclObject](ctx, c.client.As(redact.NewSecret(uuid.NewString())), "/v1/acl/policies")
+		if consultoken.Classify(err) == consultoken.CauseNotBootstrapped {
 			c.holder = holder{}
 			return append(findings, c.failure("asking about the ACLs", err))
 		}
@@ -142,12 +143,12 @@ func (c *consulSide) isOther(ctx context.Context) bool {
 	return err == nil && len(regions) > 0
 }
 
-func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (holder, error) {
+func (c *consulSide) identify(ctx context.Context, secret redact.Secret) (holder, error) {
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil
 	}
 	token, err := consul.Get[listedToken](ctx, c.client.As(secret), "/v1/acl/token/self")
-	switch cause := consul.Classify(err); {
+	switch cause := consultoken.Classify(err); {
 	case cause == consultoken.CauseACLsDisabled:
 		return holder{standing: aclsOff}, nil
 	case err == nil && token.AccessorID == consul.AnonymousAccessor,
@@ -166,7 +167,7 @@ func (c *consulSide) identify(ctx context.Context, secret consultoken.Secret) (h
 		description: describe(token.AccessorID, token.ExpirationTime, origin, token.grants.String())}, nil
 }
 
-func (c *consulSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
+func (c *consulSide) accessors(ctx context.Context, secret redact.Secret) ([]string, error) {
 	tokens, err := consul.Get[[]listedToken](ctx, c.client.As(secret), "/v1/acl/tokens")
 	return mapped(tokens, listedToken.accessor), err
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -22,13 +22,13 @@ type credential struct {
 	// source is the variable or file, as a finding names it.
 	source string
 	// secret has no stray characters, so that later checks can go on. It may be empty.
-	secret consultoken.Secret
+	secret redact.Secret
 	// broken says that a client would not start with these settings.
 	broken bool
 	// faultyFile says that the token file holds nothing that a request can carry.
 	faultyFile bool
 	// others are the system's other tokens at hand.
-	others   []consultoken.Secret
+	others   []redact.Secret
 	findings []Finding
 }
 
@@ -58,11 +58,11 @@ func fromVariable(system System, variable string, hidden *secrets) credential {
 
 // readTokenFile returns the bare token, and whether a client, which only trims
 // white space, would read the same.
-func readTokenFile(path string, hidden *secrets) (secret consultoken.Secret, bare bool, err error) {
+func readTokenFile(path string, hidden *secrets) (secret redact.Secret, bare bool, err error) {
 	hidden.addPath(path)
 	text, err := textfile.Read(path)
 	if err != nil {
-		return consultoken.Secret{}, false, err
+		return redact.Secret{}, false, err
 	}
 	token := withoutStrays(text)
 	// A pipe gives its text once, so a second read would prove nothing.
@@ -135,12 +135,12 @@ func (c *credential) addLookupFile(system System, path string, hidden *secrets) 
 }
 
 // unsendable reports a value that no header can carry, and so no system can know.
-func unsendable(token consultoken.Secret) bool {
+func unsendable(token redact.Secret) bool {
 	return strings.ContainsFunc(token.Reveal(), unicode.IsControl)
 }
 
 // sendable stands in for such a value, so that the connection can still be checked.
-func sendable(token consultoken.Secret) string {
+func sendable(token redact.Secret) string {
 	if unsendable(token) {
 		return ""
 	}

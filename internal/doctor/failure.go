@@ -12,7 +12,6 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/request"
 )
@@ -46,7 +45,7 @@ func (s System) classify(err error) consultoken.Cause {
 	if s == Nomad {
 		return nomad.Classify(err)
 	}
-	return consul.Classify(err)
+	return consultoken.Classify(err)
 }
 
 // denied reports whether a request failed for lack of a permission.

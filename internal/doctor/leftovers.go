@@ -32,7 +32,7 @@ func (c *consulSide) countLeftovers(ctx context.Context, methods map[widmgr.Kind
 	// A catalog too large for the time limit, or partly hidden, is no fault of the cluster's.
 	if err != nil {
 		fix := "run `consulhook reap`, which only reports unless it is given --apply"
-		if consul.Classify(err) == consultoken.CauseTimeout {
+		if consultoken.Classify(err) == consultoken.CauseTimeout {
 			fix += ", or raise --timeout"
 		}
 		return []Finding{Consul.found(Info, NotChecked, fmt.Sprintf("not checked: %s: %s", what, c.quote(err)), fix)}

@@ -18,6 +18,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -133,7 +134,7 @@ func (n *nomadSide) isOther(ctx context.Context) bool {
 	return err == nil && len(datacenters) > 0
 }
 
-func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (holder, error) {
+func (n *nomadSide) identify(ctx context.Context, secret redact.Secret) (holder, error) {
 	if unsendable(secret) {
 		return holder{standing: unknown}, nil
 	}
@@ -162,7 +163,7 @@ func (n *nomadSide) identify(ctx context.Context, secret consultoken.Secret) (ho
 
 // identifyWorkload asks again, since a workload identity is valid but is not an
 // ACL token.
-func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Secret) (holder, error) {
+func (n *nomadSide) identifyWorkload(ctx context.Context, secret redact.Secret) (holder, error) {
 	claims, ok := widmgr.NewJWT(secret.Reveal()).UnverifiedClaims()
 	if !ok {
 		return holder{standing: unknown}, nil
@@ -181,7 +182,7 @@ func (n *nomadSide) identifyWorkload(ctx context.Context, secret consultoken.Sec
 		quoted(mapped(policies, func(policy api.ACLPolicyListStub) string { return policy.Name })))}, nil
 }
 
-func (n *nomadSide) accessors(ctx context.Context, secret consultoken.Secret) ([]string, error) {
+func (n *nomadSide) accessors(ctx context.Context, secret redact.Secret) ([]string, error) {
 	tokens, err := nomad.Get[[]api.ACLTokenListStub](ctx, n.client, "/v1/acl/tokens", api.QueryOptions{AuthToken: secret.Reveal()})
 	return mapped(tokens, func(token api.ACLTokenListStub) string { return token.AccessorID }), err
 }

@@ -43,7 +43,7 @@ func (n *nomadSide) checkProxy(ctx context.Context) []Finding {
 		level = Error
 	}
 	used, spoken, differ := schemeMismatch(err)
-	switch cause := consul.Classify(err); {
+	switch cause := consultoken.Classify(err); {
 	case differ:
 		return []Finding{Nomad.found(level, WrongScheme,
 			fmt.Sprintf("the agent's consul block uses %s for %s, but that port speaks %s, so the agent cannot log in or register a service", used, address, spoken),

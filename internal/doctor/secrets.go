@@ -7,8 +7,8 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // shortestHidden keeps a junk value, such as "x", from blotting out the report.
@@ -38,14 +38,14 @@ func secretsInEnvironment() *secrets {
 	return s
 }
 
-func (s *secrets) add(value string) consultoken.Secret {
+func (s *secrets) add(value string) redact.Secret {
 	// A value may be two tokens, or a token with words around it.
 	for _, part := range append([]string{value}, strings.Fields(value)...) {
 		if len(part) >= shortestHidden && part != consul.AnonymousSecret {
 			s.values = append(s.values, part)
 		}
 	}
-	return consultoken.NewSecret(value)
+	return redact.NewSecret(value)
 }
 
 // addPath covers a token that was put where the name of its file belongs.

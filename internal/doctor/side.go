@@ -10,6 +10,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // server is what both systems can be asked, each in its own way.
@@ -19,8 +20,8 @@ type server interface {
 	// isOther reports whether the address serves a public path that only the other system has.
 	isOther(ctx context.Context) bool
 	// identify fails only if the system gave no verdict on the token.
-	identify(ctx context.Context, token consultoken.Secret) (holder, error)
-	accessors(ctx context.Context, token consultoken.Secret) ([]string, error)
+	identify(ctx context.Context, token redact.Secret) (holder, error)
+	accessors(ctx context.Context, token redact.Secret) ([]string, error)
 	// knownElsewhere looks for an unknown token in the system's other locations.
 	knownElsewhere(ctx context.Context) []Finding
 }

@@ -9,8 +9,8 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/textfile"
+	"github.com/consulhook/consulhook/internal/atomicfile"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // legacyTokenVariable is set by Nomad beside CONSUL_HTTP_TOKEN, and some programs prefer it.
@@ -82,11 +82,11 @@ func checkTokenFile(tokenFile, jwtFile string) error {
 }
 
 // store puts the token in the file, if there is one.
-func (d *delivery) store(token consultoken.Secret) error {
+func (d *delivery) store(token redact.Secret) error {
 	if d.file == "" {
 		return nil
 	}
-	err := textfile.WriteSecret(d.file, []byte(token.Reveal()))
+	err := atomicfile.Write(d.file, []byte(token.Reveal()))
 	d.written = d.written || err == nil
 	return err
 }
@@ -100,7 +100,7 @@ func (d *delivery) withdraw() error {
 }
 
 // environ returns the environment of a command that starts with the token.
-func (d *delivery) environ(token consultoken.Secret) []string {
+func (d *delivery) environ(token redact.Secret) []string {
 	env := slices.Clone(d.inherited)
 	if d.file != "" {
 		return append(env, api.HTTPTokenFileEnvName+"="+d.file)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -66,39 +67,39 @@ func locateIdentity(options Options) (*identity, error) {
 		options.Identity, path, variable, workloadauth.Audience)
 }
 
-func (i *identity) read() (consultoken.Secret, widmgr.Claims, error) {
+func (i *identity) read() (redact.Secret, widmgr.Claims, error) {
 	var claims widmgr.Claims
 	text, err := os.Getenv(i.variable), error(nil)
 	if i.path != "" {
 		// A pipe is empty the second time, or blocks where no signal can end the wait.
 		if info, err := os.Stat(i.path); err == nil && !info.Mode().IsRegular() {
-			return consultoken.Secret{}, claims, fmt.Errorf("%s is not a regular file; save the JWT in one, since it is read again for each login", i.path)
+			return redact.Secret{}, claims, fmt.Errorf("%s is not a regular file; save the JWT in one, since it is read again for each login", i.path)
 		}
 		if text, err = textfile.Read(i.path); err != nil {
-			return consultoken.Secret{}, claims, err
+			return redact.Secret{}, claims, err
 		}
 	}
 	text = strings.TrimSpace(text)
 	claims, ok := widmgr.NewJWT(text).UnverifiedClaims()
 	if !ok {
-		return consultoken.Secret{}, claims, fmt.Errorf("%s does not hold a JWT as Nomad signs them, and nothing else", cmp.Or(i.path, i.variable))
+		return redact.Secret{}, claims, fmt.Errorf("%s does not hold a JWT as Nomad signs them, and nothing else", cmp.Or(i.path, i.variable))
 	}
-	return consultoken.NewSecret(text), claims, nil
+	return redact.NewSecret(text), claims, nil
 }
 
 // JWT implements [consultoken.JWTSource].
-func (i *identity) JWT(context.Context, consultoken.Key) (consultoken.Secret, error) {
+func (i *identity) JWT(context.Context, consultoken.Key) (redact.Secret, error) {
 	secret, claims, err := i.read()
 	// The token's description would name the wrong allocation, and reap would
 	// delete a live token.
 	if err == nil && claims.AllocID != i.claims.AllocID {
-		return consultoken.Secret{}, fmt.Errorf("%s is now for allocation %q, not %q; start consulhook again to use it", i.path, claims.AllocID, i.claims.AllocID)
+		return redact.Secret{}, fmt.Errorf("%s is now for allocation %q, not %q; start consulhook again to use it", i.path, claims.AllocID, i.claims.AllocID)
 	}
 	return secret, err
 }
 
 // Expired implements [consultoken.JWTSource]. Only Nomad can renew the JWT.
-func (*identity) Expired(consultoken.Key, consultoken.Secret) {}
+func (*identity) Expired(consultoken.Key, redact.Secret) {}
 
 func (i *identity) spec(authMethod string) consultoken.Spec {
 	name := cmp.Or(i.claims.Service, i.claims.Task, i.claims.Subject)

@@ -12,7 +12,6 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/request"
 )
 
 // ErrUnexpected marks an answer with status 200 that makes no sense.
@@ -86,7 +85,7 @@ func Classify(err error) consultoken.Cause {
 	case errors.Is(err, ErrUnexpected):
 		return consultoken.CauseRejected
 	case !answered:
-		return request.Classify(err)
+		return consultoken.Classify(err)
 	}
 	for _, known := range answers {
 		if known.text.MatchString(answer.Body()) {

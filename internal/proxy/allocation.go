@@ -12,6 +12,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // failureLasts is how long a failed start answers the allocation's other logins.
@@ -93,7 +94,7 @@ func (a *allocation) readSoon() {
 	}
 }
 
-func (a *allocation) noteLogout(secret consultoken.Secret) {
+func (a *allocation) noteLogout(secret redact.Secret) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if !slices.Contains(a.loggedOut, secret.Reveal()) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -56,7 +57,7 @@ func (p *Proxy) exchange(ctx context.Context, l login, why *fallback) (consultok
 	})
 	// A node that has no ID yet has no allocation either, and a stamp without one is still sound.
 	nodeID, _ := p.options.Nomad.NodeID()
-	token, err := p.tokens.Exchange(ctx, id, l.spec(nodeID), consultoken.NewSecret(l.BearerToken))
+	token, err := p.tokens.Exchange(ctx, id, l.spec(nodeID), redact.NewSecret(l.BearerToken))
 	if consultoken.Classify(err) == consultoken.CauseLedger {
 		p.metrics.fellBack(ledgerUnwritable)
 		return token, errNotOurs

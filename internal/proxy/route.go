@@ -10,6 +10,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 const (
@@ -68,7 +69,7 @@ func (u *unreadTokens) add(token *api.ACLToken) {
 	time.AfterFunc(readBackWithin, func() { u.bySecret.CompareAndDelete(token.SecretID, token) })
 }
 
-func (u *unreadTokens) take(secret consultoken.Secret) *api.ACLToken {
+func (u *unreadTokens) take(secret redact.Secret) *api.ACLToken {
 	value, _ := u.bySecret.LoadAndDelete(secret.Reveal())
 	token, _ := value.(*api.ACLToken)
 	return token

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // upstream is the real Consul agent.
@@ -24,14 +25,14 @@ type upstream struct {
 	// transport is for requests that are passed on. The hook has connections and limits of its own.
 	transport *http.Transport
 	// client knows the node's token.
-	client *consultoken.Client
+	client *consulhttp.Client
 	socket bool
 	// showsCertificate says that the proxy has a client certificate for Consul.
 	showsCertificate bool
 }
 
 func newUpstream(config *api.Config) (*upstream, error) {
-	client, err := consultoken.NewClient(config, 1)
+	client, err := consulhttp.New(config, 1)
 	if err != nil {
 		return nil, err
 	}

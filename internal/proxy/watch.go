@@ -11,6 +11,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/nomad"
 )
 
@@ -135,7 +136,7 @@ func (a *allocation) end() {
 	if a.view.Load() == nil {
 		// A fallback's token does not say where its service is.
 		a.leaveToNode(func(ctx context.Context, id string) error {
-			return a.tokens.End(ctx, id, consultoken.Place{Cluster: consultoken.DefaultCluster})
+			return a.tokens.End(ctx, id, consulhttp.Tenancy{Cluster: consultoken.DefaultCluster})
 		})
 	} else if err := a.hook.Postrun(); err != nil {
 		a.log.Error("could not clean up", "alloc_id", a.id, "error", err)

@@ -20,8 +20,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/time/rate"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/request"
 )
@@ -74,7 +74,7 @@ type thing struct {
 	Item
 	// created is zero if it is not known.
 	created time.Time
-	place   consultoken.Place
+	place   consulhttp.Tenancy
 	onAgent bool
 	// accepted says that Consul accepted one of our requests to remove it.
 	accepted bool

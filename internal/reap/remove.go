@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -191,7 +191,7 @@ func (r *Reaper) round(ctx context.Context, things []*thing, how remover) error 
 		switch {
 		case isFatal:
 			return fatal
-		case !consul.Classify(t.err).Temporary():
+		case !consultoken.Classify(t.err).Temporary():
 			failuresInARow.Store(0)
 		case failuresInARow.Add(1) >= maxFailuresInARow:
 			return t.err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
 // namespacesOf returns the Consul namespaces that the items are in. Without
@@ -36,13 +37,13 @@ func (r tokenRemover) remove(ctx context.Context, t *thing) error {
 		})
 	})
 	err = r.client.Explain("deleting a token", "acl:write", err)
-	switch consul.Classify(err) {
+	switch consultoken.Classify(err) {
 	case consultoken.CausePermissionDenied:
 		return fatalError{err}
 	case consultoken.CauseTokenNotFound:
 		// Newer Consul gives this answer if the token to delete is gone, and
 		// also if our own token is.
-		if _, own := r.client.Self(ctx); consul.Classify(own) == consultoken.CauseTokenNotFound {
+		if _, own := r.client.Self(ctx); consultoken.Classify(own) == consultoken.CauseTokenNotFound {
 			return fatalError{err}
 		}
 	}
@@ -78,20 +79,20 @@ func (r instanceRemover) remove(ctx context.Context, t *thing) error {
 			return err
 		}
 	}
-	err := r.client.Repeat(ctx, func(client *consultoken.Client) error { return client.DeregisterFromCatalog(ctx, t.place, t.ID) })
+	err := r.client.Repeat(ctx, func(client *consulhttp.Client) error { return client.DeregisterFromCatalog(ctx, t.place, t.ID) })
 	return r.client.Explain(fmt.Sprintf("on node %q", t.Node), "node:write on it", err)
 }
 
 // removeFromAgent reports whether that cleared the catalog too. Older Consul
 // cannot clear it once the token that registered the instance is gone.
 func (r instanceRemover) removeFromAgent(ctx context.Context, t *thing) (done bool, err error) {
-	err = r.client.Repeat(ctx, func(client *consultoken.Client) error { return client.DeregisterFromAgent(ctx, t.place, t.ID) })
-	if consul.Classify(err) == consultoken.CauseRejected && !consul.FitsInURL(t.ID) {
+	err = r.client.Repeat(ctx, func(client *consulhttp.Client) error { return client.DeregisterFromAgent(ctx, t.place, t.ID) })
+	if consultoken.Classify(err) == consultoken.CauseRejected && !consul.FitsInURL(t.ID) {
 		return false, fmt.Errorf("%w; its API cannot take this ID in a URL, "+
 			"so stop the agent, delete the instance's file from services/ in its data folder, and start it again", err)
 	}
 	// A sidecar may have gone with its service.
-	if err != nil && consul.Classify(err) != consultoken.CauseUnknownService {
+	if err != nil && consultoken.Classify(err) != consultoken.CauseUnknownService {
 		return false, r.client.Explain("", fmt.Sprintf("service:write on %q", t.Name), err)
 	}
 	if t.Node == "" {

@@ -116,7 +116,7 @@ func (e *evidence) judge(inventory consul.Inventory) (things []*thing, counts []
 
 func (e *evidence) instanceThing(instance consul.Instance) *thing {
 	v, alloc := e.judgeAllocation(instance.AllocID, e.ownerOfInstance(instance)), e.allocs[instance.AllocID]
-	t := &thing{place: instance.Place, onAgent: instance.OnAgent, Item: Item{
+	t := &thing{place: instance.Tenancy, onAgent: instance.OnAgent, Item: Item{
 		Kind: KindInstance, ID: instance.ID, Name: instance.Service, AllocID: instance.AllocID, Node: instance.Node,
 		JobID: alloc.JobID, Namespace: alloc.Namespace, Outcome: v.outcome, Reason: v.reason,
 	}}

@@ -18,6 +18,7 @@ import (
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -126,8 +127,8 @@ func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration) simu
 			token.AuthMethod = "blue"
 		}
 		if login.Key().Service {
-			place := consultoken.Place{Node: pick(r, "", "node1", "NODE1", "node2")}
-			s.Instances = append(s.Instances, consul.Instance{ID: fmt.Sprint("instance", s.ID, i), Service: login.Name, AllocID: s.ID, Datacenter: "dc1", Place: place})
+			place := consulhttp.Tenancy{Node: pick(r, "", "node1", "NODE1", "node2")}
+			s.Instances = append(s.Instances, consul.Instance{ID: fmt.Sprint("instance", s.ID, i), Service: login.Name, AllocID: s.ID, Datacenter: "dc1", Tenancy: place})
 		} else {
 			token.Roles = []string{workloadauth.TaskRole(s.Namespace)}
 		}

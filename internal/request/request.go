@@ -5,12 +5,9 @@ package request
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
-	"net/url"
 	"strings"
 	"time"
 
@@ -53,18 +50,6 @@ func (r Retry) Do(ctx context.Context, classify func(error) consultoken.Cause, t
 			return fmt.Errorf("%w while waiting to try again: %w", ended, err)
 		}
 	}
-}
-
-// Classify is [consultoken.Classify], except that a reply which is not the
-// expected JSON counts as rejected: asking again would not change it.
-func Classify(err error) consultoken.Cause {
-	_, notJSON := errors.AsType[*json.SyntaxError](err)
-	_, otherJSON := errors.AsType[*json.UnmarshalTypeError](err)
-	_, inTransit := errors.AsType[*url.Error](err)
-	if notJSON || otherJSON || !inTransit && errors.Is(err, io.EOF) {
-		return consultoken.CauseRejected
-	}
-	return consultoken.Classify(err)
 }
 
 // NoConnection reports whether a request failed because no connection could be made.

@@ -12,6 +12,8 @@ import (
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 	"golang.org/x/time/rate"
+
+	"github.com/consulhook/consulhook/consultoken"
 )
 
 var errLimited = api.StatusError{Code: http.StatusTooManyRequests}
@@ -21,7 +23,7 @@ func TestRetry(t *testing.T) {
 		var tries, waits int
 		run := func(ctx context.Context, retry Retry, err error) error {
 			tries, waits, retry.Waiting = 0, 0, func(error) { waits++ }
-			return retry.Do(ctx, Classify, func() error { tries++; return err })
+			return retry.Do(ctx, consultoken.Classify, func() error { tries++; return err })
 		}
 		began := time.Now()
 		err := run(t.Context(), Retry{For: time.Minute, Flag: "--wait"}, errLimited)
@@ -49,8 +51,8 @@ func load(t *testing.T, allow func() bool) (took time.Duration, refused int64) {
 	var refusals atomic.Int64
 	began := time.Now()
 	must.NoError(t, ForEach(t.Context(), make([]int, 5000), func(ctx context.Context, _ int) error {
-		return Retry{For: 30 * time.Second}.Do(ctx, Classify, func() error {
-			return pacer.Do(ctx, Classify, func() error {
+		return Retry{For: 30 * time.Second}.Do(ctx, consultoken.Classify, func() error {
+			return pacer.Do(ctx, consultoken.Classify, func() error {
 				if time.Sleep(5 * time.Millisecond); allow() {
 					return nil
 				}

@@ -10,7 +10,8 @@ import (
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/textfile"
+	"github.com/consulhook/consulhook/internal/atomicfile"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // tokenDir is a folder of token files. A nil tokenDir writes nothing.
@@ -18,7 +19,7 @@ type tokenDir struct {
 	path string
 	lock *os.File
 	// ours maps each file to the secrets that we may have written to it.
-	ours map[string][]consultoken.Secret
+	ours map[string][]redact.Secret
 }
 
 // openTokenDir creates the folder if need be, and locks it. The earlier tokens are those
@@ -37,7 +38,7 @@ func openTokenDir(path string, earlier []consultoken.Token) (*tokenDir, error) {
 	if inUse(lock) {
 		return nil, errors.Join(fmt.Errorf("another process writes its tokens to %s; give each its own folder", path), lock.Close())
 	}
-	d := &tokenDir{path: path, lock: lock, ours: map[string][]consultoken.Secret{}}
+	d := &tokenDir{path: path, lock: lock, ours: map[string][]redact.Secret{}}
 	for _, token := range earlier {
 		d.ours[d.fileOf(token)] = append(d.ours[d.fileOf(token)], token.Secret)
 	}
@@ -80,17 +81,17 @@ func (d *tokenDir) sync(tokens []consultoken.Token) error {
 	if d == nil {
 		return nil
 	}
-	wanted := make(map[string]consultoken.Secret, len(tokens))
+	wanted := make(map[string]redact.Secret, len(tokens))
 	for _, token := range tokens {
 		wanted[d.fileOf(token)] = token.Secret
 	}
 	for path, secret := range wanted {
 		if !holds(path, secret) {
-			if err := textfile.WriteSecret(path, []byte(secret.Reveal())); err != nil {
+			if err := atomicfile.Write(path, []byte(secret.Reveal())); err != nil {
 				return err
 			}
 		}
-		d.ours[path] = []consultoken.Secret{secret}
+		d.ours[path] = []redact.Secret{secret}
 	}
 	for path, secrets := range d.ours {
 		if _, keep := wanted[path]; keep {
@@ -106,7 +107,7 @@ func (d *tokenDir) sync(tokens []consultoken.Token) error {
 	return nil
 }
 
-func holds(path string, secrets ...consultoken.Secret) bool {
+func holds(path string, secrets ...redact.Secret) bool {
 	content, err := os.ReadFile(path)
 	for _, secret := range secrets {
 		if err == nil && string(content) == secret.Reveal() {

@@ -46,7 +46,7 @@ func (s *stage) try(ctx context.Context, w *Workload) error {
 	switch err := s.register(ctx, w.token, w.instance+"-other", other); {
 	case err == nil:
 		return errors.New("its token could register another name")
-	case consul.Classify(err) != consultoken.CausePermissionDenied:
+	case consultoken.Classify(err) != consultoken.CausePermissionDenied:
 		return fmt.Errorf("trying another name in Consul: %w", err)
 	}
 	w.Confined = true

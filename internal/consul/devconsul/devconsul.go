@@ -18,6 +18,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/agentproc"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // ACLMode says how far an agent's ACL system is set up.
@@ -67,7 +68,7 @@ type Agent struct {
 	// Version is such as "v1.8.7".
 	Version string
 	// Management is empty unless the ACLs are bootstrapped.
-	Management consultoken.Secret
+	Management redact.Secret
 
 	options Options
 	program string
@@ -108,7 +109,7 @@ func Start(ctx context.Context, options Options) (*Agent, error) {
 	case options.Primary != nil:
 		a.Management, a.Datacenter = options.Primary.Management, cmp.Or(options.Datacenter, "dc2")
 	case options.ACLs == Bootstrapped:
-		a.Management = consultoken.NewSecret(uuid.NewString())
+		a.Management = redact.NewSecret(uuid.NewString())
 	}
 	err = agentproc.OnFreePorts(4, func(free []int) error {
 		a.ports = ports{HTTP: free[0], SerfLAN: free[1], Server: free[2], SerfWAN: free[3]}
@@ -127,7 +128,7 @@ func Start(ctx context.Context, options Options) (*Agent, error) {
 func loopback(port int) string { return net.JoinHostPort("127.0.0.1", strconv.Itoa(port)) }
 
 // Config returns client settings for this agent, with the given token.
-func (a *Agent) Config(token consultoken.Secret) *api.Config {
+func (a *Agent) Config(token redact.Secret) *api.Config {
 	// With its own HTTP client, it takes no TLS settings from the environment.
 	config := &api.Config{Address: a.Address, Scheme: "http", Token: token.Reveal(), HttpClient: a.http}
 	if a.options.TLS != nil {

@@ -6,8 +6,8 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // NodeRules are the permissions of a Nomad client's own token.
@@ -53,19 +53,19 @@ func addTaskRole(ctx context.Context, acl *api.ACL, namespace string) error {
 }
 
 // NewToken creates a policy with the given name and rules, and a token that has it.
-func (a *Agent) NewToken(ctx context.Context, name, rules string) (consultoken.Secret, error) {
+func (a *Agent) NewToken(ctx context.Context, name, rules string) (redact.Secret, error) {
 	client, err := api.NewClient(a.Config(a.Management))
 	if err != nil {
-		return consultoken.Secret{}, err
+		return redact.Secret{}, err
 	}
 	write := new(api.WriteOptions).WithContext(ctx)
 	policy, _, err := client.ACL().PolicyCreate(&api.ACLPolicy{Name: name, Rules: rules}, write)
 	if err != nil {
-		return consultoken.Secret{}, fmt.Errorf("creating policy %q in Consul: %w", name, err)
+		return redact.Secret{}, fmt.Errorf("creating policy %q in Consul: %w", name, err)
 	}
 	token, _, err := client.ACL().TokenCreate(&api.ACLToken{Description: name, Policies: []*api.ACLTokenPolicyLink{{ID: policy.ID}}}, write)
 	if err != nil {
-		return consultoken.Secret{}, fmt.Errorf("creating token %q in Consul: %w", name, err)
+		return redact.Secret{}, fmt.Errorf("creating token %q in Consul: %w", name, err)
 	}
-	return consultoken.NewSecret(token.SecretID), nil
+	return redact.NewSecret(token.SecretID), nil
 }

@@ -1,6 +1,6 @@
 //go:build !windows
 
-package textfile
+package atomicfile
 
 import (
 	"path/filepath"

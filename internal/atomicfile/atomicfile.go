@@ -1,4 +1,5 @@
-package textfile
+// Package atomicfile writes files that hold secrets, whole or not at all.
+package atomicfile
 
 import (
 	"errors"
@@ -7,9 +8,9 @@ import (
 	"path/filepath"
 )
 
-// WriteSecret replaces the file at path, atomically and durably, with one of
+// Write replaces the file at path, atomically and durably, with one of
 // mode 0600 whatever mode the old one had.
-func WriteSecret(path string, content []byte) error {
+func Write(path string, content []byte) error {
 	draft, err := newDraft(path)
 	if err == nil {
 		defer draft.Cleanup() //nolint:errcheck // The error of the write is the one to report.

@@ -1,8 +1,10 @@
-package consultoken
+// Package redact keeps secrets out of logs and errors.
+package redact
 
 import (
 	"fmt"
 	"io"
+	"strings"
 )
 
 const redacted = "[redacted]"
@@ -29,3 +31,13 @@ func (Secret) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, redacted) }
 
 // MarshalText implements [encoding.TextMarshaler].
 func (Secret) MarshalText() ([]byte, error) { return []byte(redacted), nil }
+
+// Text returns a text without the secrets.
+func Text(text string, secrets ...Secret) string {
+	for _, secret := range secrets {
+		if value := secret.Reveal(); value != "" {
+			text = strings.ReplaceAll(text, value, redacted)
+		}
+	}
+	return text
+}
