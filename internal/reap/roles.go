@@ -2,13 +2,13 @@ package reap
 
 import (
 	"context"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 )
 
@@ -38,22 +38,20 @@ func readRoleRules(ctx context.Context, client *consul.Client, method string, co
 	return newRoleRules(rules, roles, config.ClaimMappings["nomad_namespace"]), err
 }
 
-var bindVariable = regexp.MustCompile(`\$\{.*\}`)
-
 func newRoleRules(rules []*api.ACLBindingRule, roles []api.ACLRole, namespaceVariable string) roleRules {
 	r := roleRules{created: map[string]uint64{}}
 	for _, role := range roles {
 		r.created[strings.ToLower(role.Name)] = role.CreateIndex
 	}
-	for _, rule := range rules {
+	for _, rule := range bindingrule.Parse(rules...) {
 		if rule.BindType != api.BindingRuleBindTypeRole {
 			continue
 		}
-		prefix, suffix, found := strings.Cut(rule.BindName, "${value."+namespaceVariable+"}")
-		if found && !strings.Contains(prefix+suffix, "${") {
-			r.perNamespace = append(r.perNamespace, namespaceRole{strings.ToLower(prefix), strings.ToLower(suffix), rule.ModifyIndex})
+		texts, variables := rule.NameParts()
+		if slices.Equal(variables, []string{bindingrule.ValueFamily + "." + namespaceVariable}) {
+			r.perNamespace = append(r.perNamespace, namespaceRole{strings.ToLower(texts[0]), strings.ToLower(texts[1]), rule.ModifyIndex})
 		} else {
-			r.others = append(r.others, strings.ToLower(bindVariable.ReplaceAllString(rule.BindName, anything)))
+			r.others = append(r.others, strings.ToLower(strings.Join(texts, anything)))
 		}
 	}
 	return r

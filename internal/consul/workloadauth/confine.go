@@ -5,6 +5,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/hashicorp/consul/api"
@@ -46,4 +47,11 @@ func (p Prefixes) ServiceRule(method, namespace string) *api.ACLBindingRule {
 		rule.Selector += fmt.Sprintf(" and value.nomad_service not matches %q", "^("+strings.Join(taken, "|")+")")
 	}
 	return rule
+}
+
+// QuoteSelector makes a selector's string of any text. Such a string ends at its
+// first quote, even after a backslash.
+func QuoteSelector(text string) string {
+	quoted := strconv.Quote(text)
+	return `"` + strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `\x22`) + `"`
 }

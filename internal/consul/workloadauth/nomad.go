@@ -1,6 +1,10 @@
 package workloadauth
 
-import "github.com/hashicorp/consul/api"
+import (
+	"strings"
+
+	"github.com/hashicorp/consul/api"
+)
 
 // Nomad is one of the Nomad clusters that share a Consul. Its value is the name
 // of its auth method. The names that derive from it are stored in users'
@@ -31,6 +35,13 @@ func (n Nomad) KVPrefix(namespace string) string {
 		return namespace + "/"
 	}
 	return string(n) + "_" + namespace + "/"
+}
+
+// JobKVPrefix begins the keys that belong to one job and its dispatched and periodic
+// children: "jobs/NAMESPACE/JOB/" for [DefaultNomad]. It reports false for an ID
+// that is no single segment of a path, as that job's keys could be another's.
+func (n Nomad) JobKVPrefix(namespace, job string) (prefix string, ok bool) {
+	return n.KVPrefix("jobs") + namespace + "/" + job + "/", job != "" && job != "." && job != ".." && !strings.Contains(job, "/")
 }
 
 // TaskRule gives each task the [Nomad.TaskRole] of its Nomad namespace.
