@@ -19,22 +19,23 @@ at_least() {
 is_enterprise() { [[ $(CHECKPOINT_DISABLE=1 "$1" version 2>/dev/null) =~ [0-9]\+(ent|pro|prem) ]]; }
 
 # adopt NAME MINIMUM [CHOSEN]: use the program that the user chose or already has.
-# An Enterprise build needs a licence, so it is used only if it was chosen.
+# A chosen one is not linked, because the choice holds for one run only.
 adopt() {
 	local name=$1 minimum=$2 chosen=${3:-} found
-	if [ -n "$chosen" ] && ! at_least "$chosen" "$minimum"; then
+	if [ -n "$chosen" ]; then
+		at_least "$chosen" "$minimum" && return
 		echo "install-tools: $chosen is not $name $minimum or later" >&2
 		exit 1
 	fi
 	while IFS= read -r found; do
 		at_least "$found" "$minimum" || continue
-		if [ -z "$chosen" ] && is_enterprise "$found"; then
+		if is_enterprise "$found"; then
 			echo "install-tools: not using $found, because it is an Enterprise build and needs a licence" >&2
 			continue
 		fi
 		[ "$found" -ef "$bin/$name" ] || ln -sf "$(realpath "$found")" "$bin/$name"
 		return 0
-	done < <(type -ap "$chosen" "$bin/$name" "$name")
+	done < <(type -ap "$bin/$name" "$name")
 	return 1
 }
 

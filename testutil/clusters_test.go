@@ -31,8 +31,7 @@ job "web" {
 func TestNomadIsMovedToAConsulThatDemandsCertificates(t *testing.T) {
 	t.Parallel()
 	c := StartConsul(t, ConsulOptions{MutualTLS: true})
-	path, err := agentproc.Find("consul")
-	must.NoError(t, err)
+	path := Program(t, "consul")
 	members := func(env ...string) (string, error) {
 		cmd := exec.Command(path, "members")
 		cmd.Env = append(append(agentproc.Environ(), c.Env(c.ManagementToken)...), env...)

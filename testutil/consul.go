@@ -64,6 +64,7 @@ type Consul struct {
 // StartConsul starts a Consul that ends with the test.
 func StartConsul(t testing.TB, options ConsulOptions) *Consul {
 	t.Helper()
+	Program(t, "consul")
 	c := &Consul{}
 	settings := devconsul.Options{
 		NodeName: options.NodeName, Datacenter: options.Datacenter, Config: options.Config,

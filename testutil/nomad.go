@@ -72,6 +72,7 @@ type Nomad struct {
 	Client *api.Client
 
 	options  NomadOptions
+	program  string
 	dir      string
 	ports    []int
 	ca       *authority
@@ -84,14 +85,21 @@ type Nomad struct {
 // Start its Consul first, and trust [Nomad.JWKSURL] afterwards.
 func StartNomad(t testing.TB, options NomadOptions) *Nomad {
 	t.Helper()
+	program := Program(t, "nomad")
 	// Not t.TempDir: its long paths do not fit the address of a task's API socket.
 	dir, err := os.MkdirTemp("", "n")
 	must.NoError(t, err)
-	n := &Nomad{DataDir: filepath.Join(dir, "d"), options: options, dir: dir}
+	n := &Nomad{DataDir: filepath.Join(dir, "d"), options: options, program: program, dir: dir}
 	n.takePlaceInCluster()
 	t.Cleanup(func() { n.close(t) })
 	// Tasks may run as another user.
 	must.NoError(t, os.Chmod(dir, 0o711))
+	if os.Getenv("CONSUL_BIN") != "" {
+		// For a sidecar or a gateway, Nomad runs the consul program on its PATH.
+		path, err := filepath.Abs(Program(t, "consul"))
+		must.NoError(t, err)
+		must.NoError(t, os.Symlink(path, filepath.Join(dir, "consul")))
+	}
 	scheme := "http"
 	if n.options.MutualTLS {
 		scheme = "https"
@@ -170,18 +178,15 @@ func (n *Nomad) Resume(t testing.TB) {
 }
 
 func (n *Nomad) start(t testing.TB) error {
-	path, err := agentproc.Find("nomad")
-	if err != nil {
-		return err
-	}
 	args := []string{"agent", "-config", filepath.Join(n.dir, "base.hcl")}
 	for _, file := range n.options.ConfigFiles {
 		args = append(args, "-config", file)
 	}
-	cmd := exec.Command(path, append(args, "-config", filepath.Join(n.dir, "more.hcl"))...)
-	cmd.Env = append(agentproc.Environ(), n.marker())
+	cmd := exec.Command(n.program, append(args, "-config", filepath.Join(n.dir, "more.hcl"))...)
+	cmd.Env = append(agentproc.Environ(), n.marker(), "PATH="+n.dir+string(os.PathListSeparator)+os.Getenv("PATH"))
 	n.Client = n.ClientWith(t, n.ManagementToken)
 	log, tooEarly := filepath.Join(n.dir, "agent.log"), false
+	var err error
 	n.process, err = agentproc.Start(t.Context(), cmd, log, func(ctx context.Context) error {
 		err := n.ready(ctx)
 		if errors.Is(err, errNoNode) {

@@ -3,7 +3,8 @@
 // that injects faults.
 //
 // The programs are found through CONSUL_BIN and NOMAD_BIN, then PATH. A missing
-// one fails the test. Everything listens on loopback, and ends with the test.
+// one fails the test. With -short, a test that needs one is skipped. Everything
+// listens on loopback, and ends with the test.
 package testutil
 
 import (

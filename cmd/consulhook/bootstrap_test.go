@@ -16,7 +16,6 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/agentproc"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -185,8 +184,7 @@ func TestBootstrapEquipsANomadServerAndExec(t *testing.T) {
 	t.Run("exec logs in for a token that expires", func(t *testing.T) {
 		wrapper, err := exec.LookPath("consulhook")
 		must.NoError(t, err)
-		reader, err := agentproc.Find("consul")
-		must.NoError(t, err)
+		reader := testutil.Program(t, "consul")
 		script := fmt.Sprintf(`%q exec --auth-method nomad-workloads-exec -- /bin/sh -c '"$0" kv get default/greeting && "$0" acl token read -self | grep -v SecretID' %q > local/report`, wrapper, reader)
 		job := doctorJob{id: "reader", script: script, task: fmt.Sprintf(bootstrapExecTask, consul.Address)}
 		alloc := nomad.AwaitAlloc(t, nomad.Submit(t, job.hcl()), nomadapi.AllocClientStatusComplete)
@@ -232,8 +230,7 @@ func TestBootstrapWithoutNomadsAddress(t *testing.T) {
 
 func TestBootstrapWithOpenTofu(t *testing.T) {
 	t.Parallel()
-	tofu, err := agentproc.Find("tofu")
-	must.NoError(t, err, must.Sprint("`make test` installs OpenTofu"))
+	tofu := testutil.Program(t, "tofu")
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{NotBootstrapped: true})
 	nomad := testutil.StartNomad(t, testutil.NomadOptions{})
 	proxy, module, dir := testutil.StartProxy(t, consul.Address), t.TempDir(), filepath.Join(t.TempDir(), "a $b; 'c'")

@@ -10,7 +10,8 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/agentproc"
+
+	"github.com/consulhook/consulhook/testutil"
 )
 
 // writeScript makes a program of a shell script, in a folder of its own.
@@ -26,8 +27,7 @@ func writeScript(t *testing.T, name, script string) string {
 
 func TestSmokeWithConsulEnterprise(t *testing.T) {
 	t.Parallel()
-	community, err := agentproc.Find("consul")
-	must.NoError(t, err)
+	community := testutil.Program(t, "consul")
 	// The stand-in demands a licence, and then runs the real Consul.
 	enterprise := writeScript(t, "consul", fmt.Sprintf(`
 [ "$1" = version ] && echo "Consul v1.10.3+ent" && exit
@@ -41,7 +41,7 @@ exec %q "$@"`, community))
 	must.StrContains(t, finish(t, 0, append(env, "CONSUL_LICENSE_PATH=my.hclic"), "smoke", shopExample).stdout.String(), "PASS")
 }
 
-func TestMakeToolsTakesAnEnterpriseBuildOnlyIfChosen(t *testing.T) {
+func TestMakeToolsLinksNoEnterpriseBuildAndNoChosenOne(t *testing.T) {
 	t.Parallel()
 	for name, build := range map[string]string{"consul": "Consul v1.21.0+ent", "nomad": "Nomad v1.10.0+ent.hsm"} {
 		t.Run(name, func(t *testing.T) {
@@ -64,8 +64,7 @@ func TestMakeToolsTakesAnEnterpriseBuildOnlyIfChosen(t *testing.T) {
 				return target
 			}
 			must.Eq(t, community, installed(""))
-			must.Eq(t, enterprise, installed(enterprise))
-			must.Eq(t, community, installed(""), must.Sprint("the link from the earlier choice was kept"))
+			must.Eq(t, community, installed(enterprise), must.Sprint("a choice for one run was kept for the next"))
 		})
 	}
 }

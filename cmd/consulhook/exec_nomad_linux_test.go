@@ -13,7 +13,6 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/internal/agentproc"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -56,8 +55,7 @@ func (c execCluster) runExample(t *testing.T, wrapper, variables string) *nomada
 	t.Helper()
 	example, err := os.ReadFile("../../examples/exec.nomad.hcl")
 	must.NoError(t, err)
-	consul, err := agentproc.Find("consul")
-	must.NoError(t, err)
+	consul := testutil.Program(t, "consul")
 	job, err := c.nomad.Client.Jobs().ParseHCLOpts(&nomadapi.JobsParseRequest{
 		// Nomad renews these JWTs before the first token is due.
 		JobHCL:       strings.ReplaceAll(string(example), `"1h"`, `"20s"`),
@@ -157,10 +155,8 @@ func TestExecOnNomad(t *testing.T) {
 	failuresBefore := failures()
 
 	t.Run("a command reaches both systems, without stock Nomad's token", func(t *testing.T) {
-		consul, err := agentproc.Find("consul")
-		must.NoError(t, err)
-		nomad, err := agentproc.Find("nomad")
-		must.NoError(t, err)
+		consul := testutil.Program(t, "consul")
+		nomad := testutil.Program(t, "nomad")
 		hcl := fmt.Sprintf(execBothSystemsJob, wrapper, execBothSystemsScript, consul, nomad, c.consul.Address)
 		batch := c.nomad.AwaitAlloc(t, c.nomad.Submit(t, hcl), nomadapi.AllocClientStatusComplete)
 		c.awaitStdout(t, batch, "both", `"alloc_id":"`+batch.ID+`"`)

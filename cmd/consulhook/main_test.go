@@ -20,26 +20,30 @@ func TestMain(m *testing.M) {
 	testscript.Main(m, map[string]func(){"consulhook": main, "exec-probe": execProbe})
 }
 
-// baseEnv names the two programs, and no cluster.
+// baseEnv names no cluster.
 func baseEnv(t testing.TB) []string {
 	t.Helper()
+	return append(agentproc.Environ(), programEnv(t)...)
+}
+
+// programEnv names the two programs, except with -short.
+func programEnv(t testing.TB) []string {
+	t.Helper()
 	// The race detector otherwise sleeps for a second at each exit.
-	env := append(agentproc.Environ(), "GORACE=atexit_sleep_ms=0")
-	for _, name := range []string{"consul", "nomad"} {
-		path, err := agentproc.Find(name)
-		must.NoError(t, err)
-		env = append(env, strings.ToUpper(name)+"_BIN="+path)
+	env := []string{"GORACE=atexit_sleep_ms=0"}
+	if testing.Short() {
+		return env
 	}
-	return env
+	return append(env, "CONSUL_BIN="+testutil.Program(t, "consul"), "NOMAD_BIN="+testutil.Program(t, "nomad"))
 }
 
 func TestScripts(t *testing.T) {
 	t.Parallel()
-	env := baseEnv(t)
+	env := programEnv(t)
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata/script",
 		Setup: func(script *testscript.Env) error {
-			script.Vars = append(script.Vars, env[len(env)-3:]...)
+			script.Vars = append(script.Vars, env...)
 			return nil
 		},
 	})

@@ -80,6 +80,7 @@ func TestPlanOfRecordedAllocations(t *testing.T) {
 // A job file must give the logins of the allocation that a real server made of it.
 func TestPlanOfRecordedJobs(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "nomad")
 	eachCase(t, func(t *testing.T, dir string, want recordedWant) {
 		args := []string{dir + "/job.nomad.hcl", "--node-file", dir + "/node.json"}
 		if want.Refused != "" {
@@ -137,6 +138,7 @@ EOT
 
 func TestPlanReadsFilesAsUsersSaveThem(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "nomad")
 	want := planJSON(t, nil, writeFile(t, "job.nomad.hcl", cleanHCL), "--env")
 	must.Eq(t, "café\n", want.Env["app"]["NOTE"])
 	must.Len(t, 1, want.Logins)

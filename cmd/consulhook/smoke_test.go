@@ -33,6 +33,7 @@ func mustLeaveNothing(t *testing.T, scratch string) {
 
 func TestSmokeProvesInterpolatedNames(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "consul")
 	scratch := t.TempDir()
 	// None of a user's own settings may reach the throwaway Consul.
 	env := []string{"TMPDIR=" + scratch, "CONSUL_NAMESPACE=team", "CONSUL_HTTP_SSL=true", "CONSUL_CACERT=/nowhere", "CONSUL_HTTP_TOKEN_FILE=/nowhere"}
@@ -51,6 +52,7 @@ func TestSmokeProvesInterpolatedNames(t *testing.T) {
 
 func TestSmokeFailsForWhatConsulRefuses(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "consul")
 	job := writeFile(t, "job.json", `{"ID": "Shop", "TaskGroups": [
 		{"Name": "capitals", "Services": [{"Name": "${NOMAD_JOB_NAME}"}, {"Name": "fine"}]},
 		{"Name": "audience", "Services": [{"Name": "api", "Identity": {"Audience": ["vault.io"]}}]}]}`)
@@ -62,6 +64,7 @@ func TestSmokeFailsForWhatConsulRefuses(t *testing.T) {
 
 func TestSmokeCleansUpAfterAnInterrupt(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "consul")
 	scratch := t.TempDir()
 	p := start(t, []string{"TMPDIR=" + scratch}, "smoke", shopExample)
 	testutil.Eventually(t, func() error {
@@ -78,6 +81,7 @@ func TestSmokeCleansUpAfterAnInterrupt(t *testing.T) {
 
 func TestSmokeSaysHowToGetConsul(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "nomad")
 	stderr := finish(t, 1, []string{"CONSUL_BIN=", "PATH="}, "smoke", shopExample).stderr.String()
 	must.StrContains(t, stderr, "the consul program is not on PATH; install consul from")
 	must.Eq(t, 1, strings.Count(stderr, "consulhook:"))

@@ -9,6 +9,8 @@ import (
 
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/testutil"
 )
 
 func TestEveryCommandsHelpHasAnExample(t *testing.T) {
@@ -34,6 +36,7 @@ func TestEveryWayToAskForHelpGivesTheSameText(t *testing.T) {
 
 func TestTheHelpsExamplesNameJobsThatWork(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "nomad")
 	root := newRootCommand()
 	examples := root.Example
 	for _, command := range root.Commands() {

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/testutil"
 )
 
 func TestJSONIsCountedBeforeItIsDecoded(t *testing.T) {
@@ -25,6 +27,7 @@ func TestJSONIsCountedBeforeItIsDecoded(t *testing.T) {
 
 func TestHCLThatMultipliesItselfIsStopped(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "nomad")
 	// Each level repeats the one before 16 times.
 	job := func(levels int) string {
 		text := "locals {\n  v0 = \"" + strings.Repeat("x", 40) + "\"\n"
