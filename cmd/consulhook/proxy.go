@@ -9,10 +9,12 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/proxy"
+	"github.com/consulhook/consulhook/internal/relay"
 )
 
 type proxyFlags struct {
 	proxy.Options
+	relay       relay.Options
 	node        nodeFlags
 	metricsAddr string
 }
@@ -41,28 +43,28 @@ Nomad token. On SIGTERM it finishes the requests under way, and keeps the tokens
 		RunE: action(f.run),
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&f.Listen, "listen", "", "the `host:port` that Nomad's consul block points at (required)")
+	flags.StringVar(&f.relay.Listen, "listen", "", "the `host:port` that Nomad's consul block points at (required)")
 	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, the file that holds the tokens across restarts (required)")
 	flags.DurationVar(&f.Budget, "retry-for", consultoken.DefaultBudget, "how long to retry a login; Nomad's consul timeout must be longer")
 	flags.StringVar(&f.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
-	flags.StringVar(&f.TLS.Cert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")
-	flags.StringVar(&f.TLS.Key, "tls-key", "", "the key `file` of --tls-cert")
-	flags.StringVar(&f.TLS.ClientCA, "tls-client-ca", "", "accept only callers with a certificate from the CA in this `file`")
+	flags.StringVar(&f.relay.TLS.Cert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")
+	flags.StringVar(&f.relay.TLS.Key, "tls-key", "", "the key `file` of --tls-cert")
+	flags.StringVar(&f.relay.TLS.ClientCA, "tls-client-ca", "", "accept only callers with a certificate from the CA in this `file`")
 	f.node.register(flags)
 	return cmd
 }
 
 func (f *proxyFlags) check() error {
 	switch {
-	case f.Listen == "" || f.node.DataDir == "" || f.StateDir == "":
+	case f.relay.Listen == "" || f.node.DataDir == "" || f.StateDir == "":
 		return usageError("--listen, --nomad-data-dir and --state-dir are required")
-	case !isAddress(f.Listen):
+	case !isAddress(f.relay.Listen):
 		return usageError("--listen takes host:port, such as 127.0.0.1:8510")
 	case !isAddress(f.metricsAddr):
 		return badMetricsAddr
-	case (f.TLS.Cert == "") != (f.TLS.Key == ""):
+	case (f.relay.TLS.Cert == "") != (f.relay.TLS.Key == ""):
 		return usageError("--tls-cert and --tls-key go together")
-	case f.TLS.ClientCA != "" && f.TLS.Cert == "":
+	case f.relay.TLS.ClientCA != "" && f.relay.TLS.Cert == "":
 		return usageError("--tls-client-ca needs --tls-cert and --tls-key")
 	case f.Budget <= 0 || f.Budget > consultoken.MaxBudget:
 		return usageError(fmt.Sprintf("--retry-for must be more than 0, and at most %s", consultoken.MaxBudget))
@@ -80,8 +82,15 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	ctx, stop := interruptible(cmd)
 	defer stop()
 	outliveReaders()
-	tuneRuntime(ctx)
+	useOneCore()
 	f.Consul, f.CheckEvery, f.Logger = f.node.cluster(), f.node.checkEvery, newLogger(cmd)
+	f.relay.Consul, f.relay.LoginBudget, f.relay.Logger = f.Consul.Config, f.Budget, f.Logger
+	r, err := relay.Open(f.relay)
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	f.Upstream, f.Problems, f.Version = r, r.Problems, programVersion()
 	p, err := proxy.Open(f.Options)
 	if err != nil {
 		return err
@@ -95,5 +104,5 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
 		return fmt.Errorf("telling systemd that the proxy is ready: %w", err)
 	}
-	return p.Serve(ctx)
+	return r.Serve(ctx, p)
 }

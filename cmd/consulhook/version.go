@@ -12,6 +12,14 @@ import (
 // version is set by the linker in a release archive.
 var version string
 
+func programVersion() string {
+	built := "(devel)"
+	if info, ok := debug.ReadBuildInfo(); ok {
+		built = cmp.Or(info.Main.Version, built)
+	}
+	return cmp.Or(version, built)
+}
+
 func newVersionCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "version",
@@ -19,11 +27,7 @@ func newVersionCommand() *cobra.Command {
 		Example: "  consulhook version",
 		Args:    cobra.NoArgs,
 		RunE: action(func(cmd *cobra.Command, _ []string) error {
-			built := "(devel)"
-			if info, ok := debug.ReadBuildInfo(); ok {
-				built = cmp.Or(info.Main.Version, built)
-			}
-			_, err := fmt.Fprintf(cmd.OutOrStdout(), "consulhook %s %s/%s %s\n", cmp.Or(version, built), runtime.GOOS, runtime.GOARCH, runtime.Version())
+			_, err := fmt.Fprintf(cmd.OutOrStdout(), "consulhook %s %s/%s %s\n", programVersion(), runtime.GOOS, runtime.GOARCH, runtime.Version())
 			return err
 		}),
 	}

@@ -53,7 +53,6 @@ func (p *Proxy) serveLogin(w http.ResponseWriter, r *http.Request) {
 		p.forward.ServeHTTP(w, r)
 		return
 	}
-	defer p.traffic.beginLogin()()
 
 	token, err := p.hooksToken(r.Context(), l)
 	confirmed := err == nil
@@ -93,7 +92,7 @@ func (p *Proxy) nomadsLogin(r *http.Request, body []byte) (l login, ok bool) {
 	if query.Get("dc") != "" || cmp.Or(query.Get("ns"), "default") != cmp.Or(p.options.Consul.Config.Namespace, "default") {
 		return l, false
 	}
-	l.partition, l.fromNode = query.Get("partition"), p.upstream.client.IsOwnToken(consultoken.RequestToken(r))
+	l.partition, l.fromNode = query.Get("partition"), p.options.Upstream.IsNodeToken(consultoken.RequestToken(r))
 	l.claims, ok = widmgr.NewJWT(l.BearerToken).UnverifiedClaims()
 	return l, ok && uuid.Validate(l.claims.AllocID) == nil
 }

@@ -3,7 +3,7 @@ package proxy
 import (
 	"fmt"
 	"net/http"
-	"sync/atomic"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -16,17 +16,17 @@ import (
 
 // metrics are made from the hook's events. Every series exists from the start, so that alerts see its first rise.
 type metrics struct {
-	handler  http.Handler
-	stopping atomic.Bool
+	handler http.Handler
 
 	logins, fallbacks     *prometheus.CounterVec
 	loginSeconds          *prometheus.HistogramVec
 	replacements, hangUps prometheus.Counter
 }
 
-func newMetrics(totals func() consultoken.Totals) *metrics {
+func newMetrics(options Options, totals func() consultoken.Totals) *metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(options.Collectors...)
 	register := promauto.With(prometheus.WrapRegistererWithPrefix("consulhook_proxy_", registry))
 	mux := http.NewServeMux()
 	m := &metrics{
@@ -67,8 +67,8 @@ func newMetrics(totals func() consultoken.Totals) *metrics {
 	}
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) {
-		if m.stopping.Load() {
-			http.Error(w, "the proxy is stopping", http.StatusServiceUnavailable)
+		if problems := options.Problems(); len(problems) > 0 {
+			http.Error(w, strings.Join(problems, "\n"), http.StatusServiceUnavailable)
 			return
 		}
 		fmt.Fprintln(w, "ok")

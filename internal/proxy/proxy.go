@@ -8,8 +8,6 @@ package proxy
 
 import (
 	"context"
-	"errors"
-	"net"
 	"net/http"
 	"path/filepath"
 	"sync"
@@ -18,46 +16,57 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/nomad/api"
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // maxInFlight lets one allocation make 32 logins at once, and leaves most of Consul's 200 connections to templates.
 const maxInFlight = 40
 
-// Options configure a [Proxy]. All but TLS are required.
+// Upstream is the way to the real Consul agent.
+type Upstream interface {
+	http.RoundTripper
+	// Handler passes requests on through a transport, which should end in the Upstream.
+	Handler(http.RoundTripper) http.Handler
+	// IsNodeToken reports whether a secret is the token in Nomad's consul block.
+	IsNodeToken(redact.Secret) bool
+}
+
+// Options configure a [Proxy]. All but Collectors are required.
 type Options struct {
-	// Listen is host:port.
-	Listen string
-	TLS    TLSFiles
-	Consul hooks.Cluster
-	Nomad  *nomad.Local
+	// Upstream is for callers' requests, and Consul for the hook's own.
+	Upstream Upstream
+	Consul   hooks.Cluster
+	Nomad    *nomad.Local
 	// StateDir holds the ledger.
 	StateDir string
 	// Budget and CheckEvery are those of [hooks.Config].
 	Budget, CheckEvery time.Duration
 	Logger             hclog.Logger
+	// Problems and Collectors add to /health and /metrics.
+	Problems   func() []string
+	Collectors []prometheus.Collector
+	Version    string
 }
 
 // nomadWait is how long a login waits for a Nomad that is slow, before it falls back.
 // Three such waits, for the keys, the allocation and the signing, fit in the budget.
 func (o Options) nomadWait() time.Duration { return o.Budget / 4 }
 
-// Proxy serves one Nomad client and one Consul cluster.
+// Proxy is the [http.Handler] for one Nomad client and one Consul cluster.
 type Proxy struct {
-	options  Options
-	log      hclog.Logger
-	listener net.Listener
-	upstream *upstream
-	forward  http.Handler
-	node     *hooks.Node
-	tokens   *consultoken.Manager
-	keys     *keyring
-	metrics  *metrics
-	traffic  traffic
+	options Options
+	log     hclog.Logger
+	forward http.Handler
+	node    *hooks.Node
+	tokens  *consultoken.Manager
+	keys    *keyring
+	metrics *metrics
 	// unread holds the tokens that were just handed to Nomad, until it reads them back.
 	unread   unreadTokens
 	lastNode atomic.Pointer[api.Node]
@@ -76,7 +85,7 @@ type Proxy struct {
 	allocations map[string]*allocation
 }
 
-// Open binds the address and restores the ledger. It needs neither Consul nor Nomad to be up.
+// Open restores the ledger. It needs neither Consul nor Nomad to be up.
 func Open(options Options) (_ *Proxy, err error) {
 	p := &Proxy{
 		options: options, log: options.Logger, keys: &keyring{fetch: options.Nomad.Keys, wait: options.nomadWait()},
@@ -84,16 +93,7 @@ func Open(options Options) (_ *Proxy, err error) {
 		allocations: map[string]*allocation{},
 		warnOfToken: rate.Sometimes{Interval: warnEvery}, warnOfNomad: rate.Sometimes{Interval: warnEvery},
 	}
-	p.metrics = newMetrics(func() consultoken.Totals { return p.tokens.Totals() })
-	if p.upstream, err = newUpstream(options.Consul.Config); err != nil {
-		return nil, err
-	}
-	if p.listener, err = listen(options.Listen, options.TLS, p.upstream); err != nil {
-		return nil, err
-	}
-	if p.upstream.socket && options.TLS.ClientCA == "" {
-		p.log.Warn("Consul is on a Unix socket, but any local user can reach it through the proxy; add --tls-client-ca if the socket's permissions guard it")
-	}
+	p.metrics = newMetrics(options, func() consultoken.Totals { return p.tokens.Totals() })
 	p.closing, p.close = context.WithCancel(context.Background())
 	p.node, err = hooks.Open(hooks.Config{
 		Clusters:    map[string]hooks.Cluster{consultoken.DefaultCluster: options.Consul},
@@ -103,11 +103,11 @@ func Open(options Options) (_ *Proxy, err error) {
 	})
 	if err != nil {
 		p.close()
-		return nil, errors.Join(err, p.listener.Close())
+		return nil, err
 	}
 	p.tokens = p.node.Manager()
-	p.forward = p.upstream.handler(p.log, p.tokens.Transport(consultoken.TransportConfig{
-		Cluster: consultoken.DefaultCluster, Next: p.upstream, Allocation: hooks.InstanceAllocation, Guarded: true,
+	p.forward = options.Upstream.Handler(p.tokens.Transport(consultoken.TransportConfig{
+		Cluster: consultoken.DefaultCluster, Next: options.Upstream, Allocation: hooks.InstanceAllocation, Guarded: true,
 	}))
 	for _, id := range p.node.Allocations() {
 		p.follow(id).readSoon()
@@ -118,40 +118,8 @@ func Open(options Options) (_ *Proxy, err error) {
 // Metrics returns the handler for /metrics and /health.
 func (p *Proxy) Metrics() http.Handler { return p.metrics.handler }
 
-// Serve answers requests until ctx ends, and then finishes those that are under way.
-func (p *Proxy) Serve(ctx context.Context) error {
-	watches, endWatches := context.WithCancel(context.Background())
-	defer endWatches()
-	server := &http.Server{
-		Handler:           p.traffic.count(watches, http.HandlerFunc(p.route)),
-		ReadHeaderTimeout: 30 * time.Second,
-		ErrorLog:          p.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
-	}
-	defer server.Close()
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(p.listener) }()
-	p.log.Info("listening for Nomad", "address", p.listener.Addr().String(), "consul", p.upstream.url.String(), "allocations", len(p.node.Allocations()))
-	select {
-	case err := <-failed:
-		return err
-	case <-ctx.Done():
-	}
-
-	p.log.Info("stopping; the tokens are kept for the next start")
-	p.metrics.stopping.Store(true)
-	p.traffic.awaitLull(p.options.Budget)
-	endWatches()
-	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestWait)
-	defer cancel()
-	if server.Shutdown(last) != nil {
-		p.log.Warn("cut off requests that had not finished", "after", requestWait)
-	}
-	return nil
-}
-
 // Close stops all work and keeps all tokens.
 func (p *Proxy) Close() error {
-	_ = p.listener.Close() // Serve has closed it, unless it was never called.
 	p.mu.Lock()
 	p.close()
 	p.mu.Unlock()

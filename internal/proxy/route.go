@@ -21,8 +21,8 @@ const (
 	readBackWithin = 10 * time.Second
 )
 
-// route does not use a ServeMux, which would redirect KV paths that it finds unclean.
-func (p *Proxy) route(w http.ResponseWriter, r *http.Request) {
+// ServeHTTP does not use a ServeMux, which would redirect KV paths that it finds unclean.
+func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch r.Method + " " + r.URL.Path {
 	case "POST " + loginPath:
 		p.serveLogin(w, r)

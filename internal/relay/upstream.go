@@ -1,4 +1,4 @@
-package proxy
+package relay
 
 import (
 	"cmp"
@@ -15,6 +15,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // upstream is the real Consul agent.
@@ -26,12 +27,13 @@ type upstream struct {
 	transport *http.Transport
 	// client knows the node's token.
 	client *consulhttp.Client
+	log    hclog.Logger
 	socket bool
 	// showsCertificate says that the proxy has a client certificate for Consul.
 	showsCertificate bool
 }
 
-func newUpstream(config *api.Config) (*upstream, error) {
+func newUpstream(config *api.Config, log hclog.Logger) (*upstream, error) {
 	client, err := consulhttp.New(config, 1)
 	if err != nil {
 		return nil, err
@@ -47,7 +49,7 @@ func newUpstream(config *api.Config) (*upstream, error) {
 	}
 	u := &upstream{
 		url: &url.URL{Scheme: resolved.Scheme, Host: resolved.Address}, prefix: resolved.PathPrefix,
-		transport: shared.Clone(), client: client, socket: strings.HasPrefix(config.Address, "unix://"),
+		transport: shared.Clone(), client: client, log: log, socket: strings.HasPrefix(config.Address, "unix://"),
 		showsCertificate: resolved.Scheme == "https" && resolved.TLSConfig.CertFile != "",
 	}
 	if u.socket {
@@ -74,13 +76,16 @@ func (u *upstream) port() string {
 	return cmp.Or(u.url.Port(), map[string]string{"http": "80", "https": "443"}[u.url.Scheme])
 }
 
-// handler passes requests on through the hook's transport.
-func (u *upstream) handler(log hclog.Logger, transport http.RoundTripper) http.Handler {
+// IsNodeToken reports whether a secret is the token in Nomad's consul block.
+func (u *upstream) IsNodeToken(secret redact.Secret) bool { return u.client.IsOwnToken(secret) }
+
+// Handler passes requests on through a transport, which should end in RoundTrip.
+func (u *upstream) Handler(transport http.RoundTripper) http.Handler {
 	warn := rate.Sometimes{Interval: warnEvery}
 	return &httputil.ReverseProxy{
 		Transport:  transport,
 		BufferPool: new(bufferPool),
-		ErrorLog:   log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
+		ErrorLog:   u.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(u.url)
 			// ReverseProxy drops these, and the parts of a query that it cannot parse.
@@ -97,7 +102,7 @@ func (u *upstream) handler(log hclog.Logger, transport http.RoundTripper) http.H
 				return
 			}
 			message := fmt.Sprintf("no answer from Consul at %s: %v; %s", u.url, err, consultoken.Classify(err).Explain())
-			warn.Do(func() { log.Warn(message) })
+			warn.Do(func() { u.log.Warn(message) })
 			http.Error(w, "consulhook: "+message, http.StatusBadGateway)
 		},
 	}

@@ -1,4 +1,4 @@
-package proxy
+package relay
 
 import (
 	"context"
@@ -27,10 +27,13 @@ func (t *traffic) beginLogin() (end func()) {
 	return func() { time.AfterFunc(loginGap, func() { t.logins.Add(-1) }) }
 }
 
-// count counts blocking reads and streams, and cancels them when ctx ends. They
-// can last for minutes, and their callers ask again.
+// count counts logins, blocking reads and streams. It cancels the last two when
+// ctx ends, since they can last for minutes, and their callers ask again.
 func (t *traffic) count(ctx context.Context, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPost && r.URL.Path == "/v1/acl/login" {
+			defer t.beginLogin()()
+		}
 		if query := r.URL.Query(); r.Method == http.MethodGet && (query.Has("index") || query.Has("hash") || r.URL.Path == "/v1/agent/monitor") {
 			t.watches.Add(1)
 			defer t.watches.Add(-1)
