@@ -40,7 +40,6 @@ lint:
 	.tools/bin/golangci-lint run ./...
 
 api-check:
-	@scripts/install-tools.sh apidiff
 	scripts/check-api.sh
 
 # Only tracked files are shipped: trying an example can leave secrets beside it.

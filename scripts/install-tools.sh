@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Puts the named programs in .tools/bin, without touching the system.
-# usage: install-tools.sh consul|nomad|apidiff|golangci-lint|goreleaser|go-licenses|promtool|rpm|tofu ...
+# usage: install-tools.sh consul|nomad|golangci-lint|goreleaser|go-licenses|promtool|rpm|tofu ...
 set -euo pipefail
 
 tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
@@ -88,7 +88,6 @@ for name in "$@"; do
 	# Debian 11 has the only packaged Consul with the jwt auth method.
 	consul) adopt consul 1.8.0 "${CONSUL_BIN:-}" || from_debian consul consul bullseye || from_hashicorp consul 1.22.0 ;;
 	nomad) adopt nomad 1.7.7 "${NOMAD_BIN:-}" || from_conda_forge nomad nomad=1.11.3 || from_hashicorp nomad 1.11.3 ;;
-	apidiff) [ -x "$bin/apidiff" ] || GOBIN=$bin go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960c75c82f ;;
 	golangci-lint) development_tool "$name" golangci-lint=2.12 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2 ;;
 	goreleaser) development_tool "$name" goreleaser=2.11 github.com/goreleaser/goreleaser/v2@v2.11.2 ;;
 	go-licenses) development_tool "$name" go-licenses=2 github.com/google/go-licenses/v2@v2.0.1 ;;
