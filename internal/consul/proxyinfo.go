@@ -14,4 +14,8 @@ type ProxyInfo struct {
 	// Problems is the list behind the proxy's /health. It is empty while the
 	// proxy can do its job.
 	Problems []string `json:"problems"`
+	// GRPCAddress is where the proxy passes on gRPC, or empty if it does not.
+	GRPCAddress string `json:"grpc_address,omitempty"`
+	// SwapsDeleted is true if the secret of a deleted token still works through the proxy.
+	SwapsDeleted bool `json:"swaps_deleted,omitempty"`
 }

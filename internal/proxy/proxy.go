@@ -106,14 +106,22 @@ func Open(options Options) (_ *Proxy, err error) {
 		return nil, err
 	}
 	p.tokens = p.node.Manager()
-	p.forward = options.Upstream.Handler(p.tokens.Transport(consultoken.TransportConfig{
-		Cluster: consultoken.DefaultCluster, Next: options.Upstream, Allocation: hooks.InstanceAllocation, Guarded: true,
-	}))
+	p.forward = options.Upstream.Handler(p.Transport(options.Upstream))
 	for _, id := range p.node.Allocations() {
 		p.follow(id).readSoon()
 	}
 	return p, nil
 }
+
+// Transport applies the proxy's rules for tokens to each request, and sends it on through next.
+func (p *Proxy) Transport(next http.RoundTripper) http.RoundTripper {
+	return p.tokens.Transport(consultoken.TransportConfig{
+		Cluster: consultoken.DefaultCluster, Next: next, Allocation: hooks.InstanceAllocation, Guarded: true,
+	})
+}
+
+// Problems says what keeps the proxy from doing its job, in one sentence each.
+func (p *Proxy) Problems() []string { return p.options.Problems() }
 
 // Metrics returns the handler for /metrics and /health.
 func (p *Proxy) Metrics() http.Handler { return p.metrics.handler }
