@@ -16,29 +16,39 @@ import (
 	"github.com/shoenig/test/must"
 )
 
-// authority is a certificate authority. Agents that join each other share one.
-type authority struct {
-	file        string
+// Authority is a certificate authority. Agents that join each other share one.
+type Authority struct {
+	// File holds its certificate.
+	File        string
 	certificate *x509.Certificate
 	key         *ecdsa.PrivateKey
 }
 
-func newAuthority(t testing.TB, dir, name string) *authority {
+// NewAuthority writes a new authority's certificate into dir.
+func NewAuthority(t testing.TB, dir, name string) *Authority {
 	t.Helper()
-	a := &authority{certificate: certificateFor(name), key: newKey(t)}
+	a := &Authority{certificate: certificateFor(name), key: newKey(t)}
 	a.certificate.IsCA, a.certificate.BasicConstraintsValid = true, true
 	a.certificate.KeyUsage |= x509.KeyUsageCertSign
-	a.file, _ = a.sign(t, filepath.Join(dir, "ca"), a.certificate, a.key)
+	a.File, _ = a.sign(t, filepath.Join(dir, "ca"), a.certificate, a.key)
 	return a
 }
 
-// issue writes a certificate for the name and for 127.0.0.1, and its key, into dir.
-func (a *authority) issue(t testing.TB, dir, name string) (certificateFile, keyFile string) {
+// Issue writes a certificate for the name and for 127.0.0.1, and its key, into dir.
+func (a *Authority) Issue(t testing.TB, dir, name string) (certificateFile, keyFile string) {
 	t.Helper()
 	return a.sign(t, filepath.Join(dir, name), certificateFor(name), newKey(t))
 }
 
-func (a *authority) sign(t testing.TB, path string, template *x509.Certificate, key *ecdsa.PrivateKey) (certificateFile, keyFile string) {
+// IssueUntil is [Authority.Issue] for a certificate that expires at the given time.
+func (a *Authority) IssueUntil(t testing.TB, dir, name string, expires time.Time) (certificateFile, keyFile string) {
+	t.Helper()
+	template := certificateFor(name)
+	template.NotAfter = expires
+	return a.sign(t, filepath.Join(dir, name), template, newKey(t))
+}
+
+func (a *Authority) sign(t testing.TB, path string, template *x509.Certificate, key *ecdsa.PrivateKey) (certificateFile, keyFile string) {
 	t.Helper()
 	certificate, err := x509.CreateCertificate(rand.Reader, template, a.certificate, &key.PublicKey, a.key)
 	must.NoError(t, err)

@@ -53,6 +53,8 @@ type Consul struct {
 	TLS *api.TLSConfig
 	// ServerCertFile and ServerKeyFile hold a certificate for 127.0.0.1 from that CA.
 	ServerCertFile, ServerKeyFile string
+	// CA is nil without TLS.
+	CA *Authority
 	// ManagementToken is empty unless the ACLs are bootstrapped.
 	ManagementToken string
 	// Client uses ManagementToken.
@@ -84,12 +86,12 @@ func StartConsul(t testing.TB, options ConsulOptions) *Consul {
 	}
 	if options.TLS || options.MutualTLS {
 		dir := t.TempDir()
-		ca := newAuthority(t, dir, "ca.consul")
-		c.TLS = &api.TLSConfig{CAFile: ca.file}
+		c.CA = NewAuthority(t, dir, "ca.consul")
+		c.TLS = &api.TLSConfig{CAFile: c.CA.File}
 		if options.MutualTLS {
-			c.TLS.CertFile, c.TLS.KeyFile = ca.issue(t, dir, "cli.consul")
+			c.TLS.CertFile, c.TLS.KeyFile = c.CA.Issue(t, dir, "cli.consul")
 		}
-		c.ServerCertFile, c.ServerKeyFile = ca.issue(t, dir, "localhost")
+		c.ServerCertFile, c.ServerKeyFile = c.CA.Issue(t, dir, "localhost")
 		settings.TLS = &devconsul.TLS{CertFile: c.ServerCertFile, KeyFile: c.ServerKeyFile, Client: *c.TLS}
 	}
 	agent, err := devconsul.Start(t.Context(), settings)

@@ -54,6 +54,8 @@ type NomadOptions struct {
 
 // Nomad is a real Nomad agent.
 type Nomad struct {
+	// CA is nil without TLS.
+	CA *Authority
 	// Address is the URL of the HTTP API. RPCAddress and SerfAddress are host:port.
 	Address     string
 	RPCAddress  string
@@ -75,7 +77,6 @@ type Nomad struct {
 	program  string
 	dir      string
 	ports    []int
-	ca       *authority
 	agentTLS *api.TLSConfig
 	process  *agentproc.Process
 	killed   bool
@@ -128,7 +129,7 @@ func (n *Nomad) takePlaceInCluster() {
 	n.Region, n.NodeName = cmp.Or(n.options.Region, region), cmp.Or(n.options.NodeName, name)
 	if other := cmp.Or(n.options.Join, n.options.Primary); other != nil {
 		n.options.ACLs, n.options.MutualTLS = other.options.ACLs, other.options.MutualTLS
-		n.ManagementToken, n.ca = other.ManagementToken, other.ca
+		n.ManagementToken, n.CA = other.ManagementToken, other.CA
 	}
 }
 

@@ -120,12 +120,12 @@ tls {
 
 func (n *Nomad) writeCertificates(t testing.TB) {
 	t.Helper()
-	if n.ca == nil {
-		n.ca = newAuthority(t, n.dir, "ca.nomad")
+	if n.CA == nil {
+		n.CA = NewAuthority(t, n.dir, "ca.nomad")
 	}
 	files := func(role string) *api.TLSConfig {
-		certificate, key := n.ca.issue(t, n.dir, role+"."+n.Region+".nomad")
-		return &api.TLSConfig{CACert: n.ca.file, ClientCert: certificate, ClientKey: key}
+		certificate, key := n.CA.Issue(t, n.dir, role+"."+n.Region+".nomad")
+		return &api.TLSConfig{CACert: n.CA.File, ClientCert: certificate, ClientKey: key}
 	}
 	n.TLS, n.CLITLS = files("client"), files("cli")
 	if n.agentTLS = n.TLS; n.options.Join == nil {

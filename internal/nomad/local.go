@@ -3,11 +3,9 @@ package nomad
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/http"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -18,6 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
+	"github.com/consulhook/consulhook/internal/reload"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -43,6 +42,8 @@ type LocalOptions struct {
 	RPCTLS bool
 	// RPCCert and RPCKey default to the files in NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY.
 	RPCCert, RPCKey string
+	// Files keeps the certificates current. Without it, they are read once.
+	Files *reload.Watcher
 }
 
 // Local is the Nomad client on this machine, and the cluster that it is in. It reads
@@ -51,12 +52,18 @@ type Local struct {
 	*Client
 	options        LocalOptions
 	token          string
-	rpcTLS         *tls.Config
+	rpcTLS         *reload.TLS
+	rpcSkipsVerify bool
 	reads, signing *semaphore.Weighted
 }
 
 // NewLocal makes no request. Without a token in config, it uses the node's secret.
 func NewLocal(config *api.Config, options LocalOptions) (*Local, error) {
+	files := cmp.Or(options.Files, new(reload.Watcher))
+	config, err := files.Nomad(config)
+	if err != nil {
+		return nil, err
+	}
 	client, err := New(config, request.Retry{})
 	if err != nil {
 		return nil, err
@@ -68,14 +75,14 @@ func NewLocal(config *api.Config, options LocalOptions) (*Local, error) {
 		reads: semaphore.NewWeighted(localLimit), signing: semaphore.NewWeighted(localLimit),
 	}
 	if options.RPCTLS {
-		files := *cmp.Or(config.TLSConfig, &api.TLSConfig{})
-		files.ClientCert, files.ClientKey = cmp.Or(options.RPCCert, files.ClientCert), cmp.Or(options.RPCKey, files.ClientKey)
-		// Nomad's client library loads these files only into an HTTP client.
-		l.rpcTLS = &tls.Config{MinVersion: tls.VersionTLS12}
-		if err := api.ConfigureTLS(&http.Client{Transport: &http.Transport{TLSClientConfig: l.rpcTLS}}, &files); err != nil {
+		https := cmp.Or(config.TLSConfig, &api.TLSConfig{})
+		l.rpcSkipsVerify = https.Insecure
+		l.rpcTLS, err = files.TLS("nomad-rpc", reload.TLSFiles{
+			Cert: cmp.Or(options.RPCCert, https.ClientCert), Key: cmp.Or(options.RPCKey, https.ClientKey), CA: https.CACert, CAFolder: https.CAPath,
+		})
+		if err != nil {
 			return nil, fmt.Errorf("loading the certificates for Nomad's RPC: %w", err)
 		}
-		l.rpcTLS.ServerName = ""
 	}
 	return l, nil
 }

@@ -22,7 +22,7 @@ type leaderSigner struct {
 
 // Signer returns a signer for one allocation's identity manager. It shows Nomad's servers the node's secret.
 func (l *Local) Signer(alloc *api.Allocation) widmgr.Signer {
-	signer := &leaderSigner{RPCSigner: widmgr.RPCSigner{Address: l.options.RPC, Credential: l.secret, TLS: l.rpcTLS}, local: l}
+	signer := &leaderSigner{RPCSigner: widmgr.RPCSigner{Address: l.options.RPC, Credential: l.secret}, local: l}
 	if alloc.Job != nil && alloc.Job.Region != nil {
 		signer.Region = *alloc.Job.Region
 	}
@@ -35,6 +35,10 @@ func (s *leaderSigner) Sign(ctx context.Context, req widmgr.Request) (_ []widmgr
 			return nil, fmt.Errorf("--nomad-rpc is not set, and Nomad did not give its leader's address: %w", err)
 		}
 		s.knownUntil = time.Now().Add(leaderKnownFor)
+	}
+	if s.local.rpcTLS != nil {
+		s.TLS = s.local.rpcTLS.Client()
+		s.TLS.InsecureSkipVerify = s.local.rpcSkipsVerify
 	}
 	if err := s.local.signing.Acquire(ctx, 1); err != nil {
 		return nil, err
