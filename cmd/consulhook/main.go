@@ -53,6 +53,7 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
 		newProxyCommand(),
 		newReapCommand(),
 		newSmokeCommand(),
+		newStatusCommand(),
 		newRunCommand(),
 		newVersionCommand(),
 		newCompletionCommand(),

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/internal/proxy"
 	"github.com/consulhook/consulhook/internal/relay"
 )
@@ -17,6 +18,7 @@ type proxyFlags struct {
 	relay       relay.Options
 	node        nodeFlags
 	metricsAddr string
+	register    bool
 }
 
 func newProxyCommand() *cobra.Command {
@@ -47,6 +49,7 @@ Nomad token. On SIGTERM it finishes the requests under way, and keeps the tokens
 	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, the file that holds the tokens across restarts (required)")
 	flags.DurationVar(&f.Budget, "retry-for", consultoken.DefaultBudget, "how long to retry a login; Nomad's consul timeout must be longer")
 	flags.StringVar(&f.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
+	flags.BoolVar(&f.register, "register", true, "register the proxy in Consul as the service "+fleet.Service+", for status --all; turn off with --register=false")
 	flags.StringVar(&f.relay.TLS.Cert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")
 	flags.StringVar(&f.relay.TLS.Key, "tls-key", "", "the key `file` of --tls-cert")
 	flags.StringVar(&f.relay.TLS.ClientCA, "tls-client-ca", "", "accept only callers with a certificate from the CA in this `file`")
@@ -96,11 +99,21 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, p.Close()) }()
-	stopMetrics, err := serveMetrics(f.metricsAddr, p.Metrics(), f.Logger)
+	metricsAddr, stopMetrics, err := serveMetrics(f.metricsAddr, p.Metrics(), f.Logger)
 	if err != nil {
 		return err
 	}
 	defer stopMetrics()
+	if f.register {
+		stopReporting, err := fleet.Register(ctx, fleet.Proxy{
+			Consul: f.Consul.Config, NodeID: f.Nomad.NodeID, Problems: p.Problems, Version: f.Version,
+			Address: f.relay.Listen, MetricsAddress: metricsAddr, Logger: f.Logger,
+		})
+		if err != nil {
+			return err
+		}
+		defer stopReporting()
+	}
 	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
 		return fmt.Errorf("telling systemd that the proxy is ready: %w", err)
 	}

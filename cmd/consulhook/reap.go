@@ -117,7 +117,7 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	metrics := reap.NewMetrics()
-	stopMetrics, err := serveMetrics(f.metricsAddr, metrics, f.Logger)
+	_, stopMetrics, err := serveMetrics(f.metricsAddr, metrics, f.Logger)
 	if err != nil {
 		return err
 	}

@@ -51,7 +51,21 @@ func (c *Client) CheckFullView(ctx context.Context) (regions []string, err error
 			return nil, err
 		}
 	}
-	// A region whose servers are cut off drops out of that list while its tasks run on.
+	return c.complete(ctx, regions)
+}
+
+// AllRegions is [Client.Regions], but fails if a region cannot be reached. It needs node:read.
+func (c *Client) AllRegions(ctx context.Context) ([]string, error) {
+	regions, err := c.Regions(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return c.complete(ctx, regions)
+}
+
+// complete returns the regions if none is missing. A region whose servers are
+// cut off drops out of Nomad's list while its tasks run on.
+func (c *Client) complete(ctx context.Context, regions []string) ([]string, error) {
 	servers, err := Get[api.ServerMembers](ctx, c, "/v1/agent/members", api.QueryOptions{})
 	if err != nil {
 		return nil, c.Explain("listing Nomad's servers", NeedsNodeRead, err)
