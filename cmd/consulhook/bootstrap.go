@@ -66,10 +66,13 @@ uses the token in --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.
 	flags.BoolVar(&f.ReplaceTrust, "replace-trust", false, "allow a change that drops keys which the auth method trusts now")
 	flags.StringSliceVar(&f.Namespaces, "nomad-namespace", nil, "make a role for this `namespace` (repeatable, or with commas; default: all that Nomad lists)")
 	flags.Func("kv-prefix", "let a namespace's tasks also read the keys under a prefix, as `namespace=prefix` (repeatable); it lasts until --drop-kv-prefix", addKVPrefix(&f.KVPrefixes))
-	flags.Func("drop-kv-prefix", "undo a --kv-prefix, as `namespace=prefix` (repeatable)", addKVPrefix(&f.DropKVPrefixes))
+	flags.Func("drop-kv-prefix", "take a prefix from a namespace's tasks, even their own \"NAMESPACE/\", as `namespace=prefix` (repeatable)", addKVPrefix(&f.DropKVPrefixes))
+	flags.StringArrayVar(&f.JobKeys, "job-keys", nil, "let the tasks of this `namespace/job` and of its children read jobs/NAMESPACE/JOB/ (repeatable); it lasts until --drop-job-keys")
+	flags.StringArrayVar(&f.DropJobKeys, "drop-job-keys", nil, "undo --job-keys for this `namespace/job` (repeatable)")
 	flags.BoolVar(&f.ConfineServices, "confine-services", false, "let each namespace register only service names that begin with \"NAMESPACE-\"; it lasts until --confine-services=false")
 	flags.StringToStringVar(&f.ServicePrefixes, "service-prefix", nil, "give a namespace another prefix, as `namespace=prefix` (repeatable; implies --confine-services)")
 	flags.DurationVar(&f.ExecTokenTTL, "exec-token-ttl", 0, "also set up the auth method NAME-exec, such as "+workloadauth.ExecMethod+", whose tokens expire after this `duration`")
+	flags.BoolVar(&f.AllowLoss, "allow-loss", false, "go on even if running workloads would lose access, or that cannot be checked")
 	flags.DurationVar(&f.Wait, "wait", time.Minute, "wait this `duration` for a Consul or Nomad that is not ready")
 	flags.BoolVar(&f.DryRun, "dry-run", false, "show what would change, with old and new values, and write nothing")
 	flags.BoolVar(&f.check, "check", false, "like --dry-run, but exit with 1 if anything would change")
@@ -97,7 +100,7 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	f.LiftConfinement = cmd.Flags().Changed("confine-services") && !f.ConfineServices
 	f.ConfineServices = f.ConfineServices || len(f.ServicePrefixes) > 0
 	f.DryRun = f.DryRun || f.check
-	f.Narrowing = func(warning string) { printWarnings(cmd, []string{warning}) }
+	f.Losing = func(loss string) { printWarnings(cmd, []string{loss}) }
 	if err := f.Validate(); err != nil {
 		return usageError(err.Error())
 	}
@@ -197,7 +200,7 @@ func (f *bootstrapFlags) printSummary(w io.Writer, result bootstrap.Result) {
 	if f.CopyKeys && changed && !slices.Contains(f.Only, bootstrap.PartKeys) {
 		fmt.Fprintf(w, bootstrapCopyStep, f.AuthMethod)
 	}
-	if !f.Trusts() && len(f.Only) == 0 {
+	if result.Outputs["auth_method"] == "" && len(f.Only) == 0 {
 		if len(f.Agents) > 0 {
 			fmt.Fprint(w, bootstrapAgentStep)
 		}

@@ -42,7 +42,7 @@ func TestDryRunForetellsTheRun(t *testing.T) {
 		must.Eq(t, plan.Changes, s.mustRun(t).Changes)
 	}
 	foretell()
-	s.Agents, s.ConfineServices, s.ExecTokenTTL = []string{"node1"}, true, time.Minute
+	s.Agents, s.ConfineServices, s.ExecTokenTTL, s.AllowLoss = []string{"node1"}, true, time.Minute, true
 	_, err := s.admin(t).TokenDelete(accessorOf("consulhook-nomad-client"), nil)
 	must.NoError(t, err)
 	foretell()
@@ -84,17 +84,17 @@ func TestDriftIsRepaired(t *testing.T) {
 
 	must.Eq(t, []string{
 		"update policy consulhook-nomad-client datacenters, rules",
-		"create file nomad-client.token",
+		"create policy consulhook-tasks-default",
 		"update token consulhook-nomad-server description, identities, policies",
+		"create file nomad-client.token",
 		"update file nomad-server.hcl mode",
 		"update file nomad-server.token mode",
 		"update file nomad.hcl content",
-		"create policy consulhook-tasks-default",
 		"update role nomad-default-tasks policies",
 		"update auth method nomad-workloads BoundAudiences",
 		"update binding rule nomad-workloads: services selector",
-		"delete binding rule nomad-workloads: tasks a duplicate, or no longer wanted",
-	}, changes(s.mustRun(t)))
+		"delete binding rule nomad-workloads: tasks",
+	}, changes(s.mustRunAtALoss(t)))
 	must.Eq(t, want, s.described(t))
 	must.Eq(t, files, s.files(t))
 	ok(acl.TokenRead(running.AccessorID, nil))(t)
@@ -133,6 +133,10 @@ func TestOthersObjectsAreLeftAlone(t *testing.T) {
 	must.Eq(t, rules, s.rules(t, workloads))
 	must.Eq(t, `name = "mine"`, content(t, filepath.Join(s.OutDir, "nomad.hcl")))
 	s.mustRest(t)
+
+	s.JobKeys = []string{"default/shop"}
+	s.mustFail(t, "was not made by bootstrap")
+	s.JobKeys = nil
 
 	// Once the method is handed over, its owner's rules are not made twice.
 	s.editMethod(t, func(method *api.ACLAuthMethod) { method.Description = mark })
@@ -212,7 +216,7 @@ func TestReapPolicyIsTheExample(t *testing.T) {
 		rule, _, _ := strings.Cut(line, "#")
 		words = append(words, strings.Fields(rule)...)
 	}
-	must.Eq(t, words, strings.Fields(reapPolicy().Rules))
+	must.Eq(t, words, strings.Fields(workloadauth.ReapRules))
 }
 
 func TestConfinement(t *testing.T) {
@@ -245,7 +249,7 @@ func TestConfinement(t *testing.T) {
 
 	// The exec method follows, though this run does not name it.
 	s.ConfineServices, s.ServicePrefixes, s.ExecTokenTTL = true, map[string]string{"team": "t_", "default": ""}, 0
-	must.StrContains(t, warnings(s.mustRun(t)), `begin with "a-b-" belong to namespace "a-b", so namespace "a" cannot`)
+	must.StrContains(t, warnings(s.mustRunAtALoss(t)), `begin with "a-b-" belong to namespace "a-b", so namespace "a" cannot`)
 	check()
 	must.Eq(t, time.Hour, ok(s.admin(t).AuthMethodRead(workloadauth.ExecMethod, nil))(t).MaxTokenTTL)
 	_, err := s.login(t, workloads, "a", "")
@@ -257,7 +261,7 @@ func TestConfinement(t *testing.T) {
 	s.ConfineServices = false
 	s.mustRest(t)
 	s.Namespaces = append(s.Namespaces, "new")
-	must.SliceContains(t, changes(s.mustRun(t)), `create binding rule nomad-workloads: services of namespace "new" with prefix "new-"`)
+	must.SliceContains(t, changes(s.mustRunAtALoss(t)), `create binding rule nomad-workloads: services of namespace "new" with prefix "new-"`)
 
 	// A namespace that a run does not see keeps its names.
 	s.Namespaces, s.ConfineServices = []string{"a"}, true
@@ -268,7 +272,7 @@ func TestConfinement(t *testing.T) {
 	s.ServicePrefixes = map[string]string{"b": "b-"}
 	s.mustFail(t, "not among the namespaces")
 	s.ServicePrefixes = map[string]string{"a": "z-"}
-	must.SliceContains(t, changes(s.mustRun(t)), `update binding rule nomad-workloads: services of namespace "a" with prefix "z-" description, selector`)
+	must.SliceContains(t, changes(s.mustRunAtALoss(t)), `update binding rule nomad-workloads: services of namespace "a" with prefix "z-" description, selector`)
 
 	s.ConfineServices, s.ServicePrefixes, s.LiftConfinement = false, nil, true
 	s.mustRun(t)
@@ -286,6 +290,9 @@ func TestUntrustedKeysLeaveTheTokens(t *testing.T) {
 	s.JWKSCAFile = ""
 	_, err := Run(t.Context(), s.Options)
 	must.ErrorContains(t, err, "Consul cannot fetch Nomad's public keys")
+	// Waiting does not cure a TLS error, and this one is not about a client certificate.
+	must.Len(t, 1, s.proxy.Requests(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/auth-method"}))
+	must.StrNotContains(t, err.Error(), "--copy-keys")
 	must.FileExists(t, filepath.Join(s.OutDir, "nomad-server.token"))
 }
 

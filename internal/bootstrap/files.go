@@ -17,8 +17,6 @@ import (
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
-const kindFile = "file"
-
 // prepareFolder makes a folder, and proves that a file can be written in it.
 func (r *run) prepareFolder(path string) error {
 	var err error
@@ -38,24 +36,24 @@ func (r *run) prepareFolder(path string) error {
 	return nil
 }
 
-func (r *run) ensureTokenFile(path string, secret redact.Secret) error {
+func (r *run) wantTokenFile(path string, secret redact.Secret) error {
 	text, err := textfile.Read(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return r.writeFile(Change{Create, kindFile, path, "", nil}, secret.Reveal())
+		r.wantFile(Change{Create, kindFile, path, "", nil}, secret.Reveal())
 	case err != nil:
 		return err
 	case strings.TrimSpace(text) != secret.Reveal():
-		return r.writeFile(Change{Update, kindFile, path, "it held another secret: give this one to the agents", nil}, secret.Reveal())
+		r.wantFile(Change{Update, kindFile, path, "it held another secret: give this one to the agents", nil}, secret.Reveal())
 	case exposed(path):
-		return r.writeFile(modeChange(kindFile, path), secret.Reveal())
+		r.wantFile(modeChange(kindFile, path), secret.Reveal())
 	}
 	return nil
 }
 
-// ensureSettings writes a file of settings, unless someone else made it. Comments
+// wantSettings wants a file of settings, unless someone else made it. Comments
 // are not compared, so a release that rewords them changes no file.
-func (r *run) ensureSettings(path, want, ifLeftAlone string) error {
+func (r *run) wantSettings(path, want, ifLeftAlone string) error {
 	text, err := textfile.Read(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -70,13 +68,13 @@ func (r *run) ensureSettings(path, want, ifLeftAlone string) error {
 	switch {
 	case err != nil:
 		shown := slices.DeleteFunc(changed, func(d Difference) bool { return d.Field == otherLines })
-		return r.writeFile(Change{Create, kindFile, path, "", shown}, want)
+		r.wantFile(Change{Create, kindFile, path, "", shown}, want)
 	case !isOurs(text) && strings.TrimSpace(text) != "":
 		r.leaveAlone(kindFile, path, ifLeftAlone)
 	case len(changed) > 0:
-		return r.writeFile(Change{Update, kindFile, path, "content", changed}, want)
+		r.wantFile(Change{Update, kindFile, path, "content", changed}, want)
 	case exposed(path) && have["token"]+have[envToken] != "":
-		return r.writeFile(modeChange(kindFile, path), text)
+		r.wantFile(modeChange(kindFile, path), text)
 	}
 	return nil
 }
@@ -111,8 +109,8 @@ func hidden(value string) string {
 	return "(not shown)"
 }
 
-func (r *run) writeFile(change Change, content string) error {
-	return r.apply(change, func() error { return atomicfile.Write(change.Name, []byte(content)) })
+func (r *run) wantFile(change Change, content string) {
+	r.fileSteps = append(r.fileSteps, step{change, func() error { return atomicfile.Write(change.Name, []byte(content)) }})
 }
 
 func modeChange(kind, path string) Change {

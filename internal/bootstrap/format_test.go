@@ -116,7 +116,7 @@ func TestStoredNames(t *testing.T) {
 	s.mustRun(t)
 	got := s.described(t)
 	s.ConfineServices = true
-	result := s.mustRun(t)
+	result := s.mustRunAtALoss(t)
 	got = distinct(append(got, s.described(t)...))
 	must.Eq(t, content(t, "testdata/objects.txt"), strings.Join(got, "\n")+"\n")
 

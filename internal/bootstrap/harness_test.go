@@ -36,7 +36,7 @@ type site struct {
 	consul *testutil.Consul
 	proxy  *testutil.Proxy
 	dir    string
-	// losses is what Narrowing was told.
+	// losses is what Losing was told.
 	losses []string
 }
 
@@ -61,7 +61,7 @@ func siteOf(t *testing.T, consul *testutil.Consul) *site {
 	s.Options = Options{
 		Consul: s.proxy.Config(""), Logger: hclog.NewNullLogger(), Wait: time.Minute,
 		SecretFile: filepath.Join(s.dir, "secret"), OutDir: filepath.Join(s.dir, "out"),
-		Narrowing: func(warning string) { s.losses = append(s.losses, warning) },
+		Losing: func(loss string) { s.losses = append(s.losses, loss) },
 	}
 	return s
 }
@@ -102,10 +102,28 @@ func (s *site) mustRun(t *testing.T) Result {
 // mustFail also checks that the run changed nothing in Consul.
 func (s *site) mustFail(t *testing.T, text string) {
 	t.Helper()
+	s.losses = nil
 	before := len(s.writes())
 	_, err := Run(t.Context(), s.Options)
 	must.ErrorContains(t, err, text)
 	must.SliceEmpty(t, s.writes()[before:])
+}
+
+// mustStop checks that a run lists a loss and changes nothing, not even a file. It returns the list.
+func (s *site) mustStop(t *testing.T) string {
+	t.Helper()
+	files := s.files(t)
+	s.mustFail(t, "--allow-loss")
+	must.Eq(t, files, s.files(t))
+	return lines(s.losses)
+}
+
+// mustRunAtALoss runs with --allow-loss.
+func (s *site) mustRunAtALoss(t *testing.T) Result {
+	t.Helper()
+	s.AllowLoss = true
+	defer func() { s.AllowLoss = false }()
+	return s.mustRun(t)
 }
 
 // mustRest checks that a run finds nothing to write.
@@ -164,14 +182,18 @@ func (s *site) holder(t *testing.T, file string) *api.Client {
 // login is that of a service, or of a task if service is "".
 func (s *site) login(t *testing.T, method, namespace, service string) (*api.ACLToken, error) {
 	t.Helper()
+	return s.loginAs(t, method, widmgr.Claims{Namespace: namespace, JobID: "job", Service: service})
+}
+
+func (s *site) loginAs(t *testing.T, method string, claims widmgr.Claims) (*api.ACLToken, error) {
+	t.Helper()
 	key, err := signingKey()
 	must.NoError(t, err)
 	signer, err := jose.NewSigner(jose.SigningKey{Algorithm: jose.RS256, Key: key}, nil)
 	must.NoError(t, err)
-	claims := widmgr.Claims{Namespace: namespace, JobID: "job", Service: service}
 	claims.Audience, claims.Expiry = jwt.Audience{"consul.io"}, jwt.NewNumericDate(time.Now().Add(time.Hour))
 	claims.IssuedAt = jwt.NewNumericDate(time.Now())
-	if service == "" {
+	if claims.Service == "" {
 		claims.Task = "task"
 	}
 	signed, err := jwt.Signed(signer).Claims(claims).Serialize()

@@ -3,6 +3,7 @@ package bootstrap
 import (
 	"context"
 	"crypto/rsa"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,37 +14,49 @@ import (
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
-// chooseKeys gives each method the keys that the options name. Unless ReplaceTrust
-// is set, it refuses keys that would make a method stop trusting any that it trusts now.
-func (r *run) chooseKeys(ctx context.Context, methods []*method, jwksCA string) (err error) {
-	var copies []string
-	if r.CopyKeys {
-		if copies, err = r.copyKeys(ctx); err != nil {
+// wantKeys gives each method the keys that the options name. Unless ReplaceTrust is
+// set, it refuses keys that would make a method stop trusting any that it trusts now.
+func (r *run) wantKeys(ctx context.Context, methods []string) (err error) {
+	keys := workloadauth.JWTConfig{JWKSURL: r.JWKSURL, JWKSCACert: r.jwksCA}
+	switch {
+	case r.CopyKeys:
+		err = r.await(ctx, "Nomad's keys", func(err error) bool { return errors.Is(err, errNoKey) }, func() (err error) {
+			keys.JWTValidationPubKeys, err = r.copyKeys(ctx)
+			return err
+		})
+		if err != nil {
 			return err
 		}
-	} else if !strings.Contains(r.JWKSURL, jwks.Path) {
+	case r.JWKSURL == "":
+		keys = r.have.methods[string(r.cluster())].config
+	case !strings.Contains(r.JWKSURL, jwks.Path):
 		// Consul takes any JSON object for a set of keys.
 		r.warn("Nomad serves its keys at %s, which --jwks-url does not name; unless it serves a copy of them, no workload can log in", jwks.Path)
 	}
-	for _, m := range methods {
-		have, want := m.have.config, &m.want.config
-		want.JWKSURL, want.JWKSCACert, want.JWTValidationPubKeys = r.JWKSURL, jwksCA, copies
-		want.OIDCDiscoveryURL, want.OIDCDiscoveryCACert = "", ""
-		if m.stored == nil || r.ReplaceTrust || r.JWKSURL != "" && r.JWKSURL == have.JWKSURL {
+	for _, name := range methods {
+		m, exists := r.have.methods[name]
+		if exists && !r.Trusts() {
 			continue
 		}
-		if r.CopyKeys {
-			want.JWTValidationPubKeys = r.withAbsentRegions(m, copies)
+		have, want := m.config, &m.config
+		m.name, want.JWKSURL, want.JWKSCACert, want.JWTValidationPubKeys = name, keys.JWKSURL, keys.JWKSCACert, keys.JWTValidationPubKeys
+		want.OIDCDiscoveryURL, want.OIDCDiscoveryCACert = keys.OIDCDiscoveryURL, keys.OIDCDiscoveryCACert
+		if exists && !r.ReplaceTrust && (r.CopyKeys || r.JWKSURL != have.JWKSURL) {
+			want.JWTValidationPubKeys = r.withAbsentRegions(name, have.JWTValidationPubKeys, keys.JWTValidationPubKeys)
+			if err := r.checkKeysKept(ctx, have, *want); err != nil {
+				return fmt.Errorf("auth method %q %w. It was not changed.\n"+
+					"To trust a second Nomad as well, give that one its own --auth-method NAME and --out-dir. To replace the keys all the same, add --replace-trust", name, err)
+			}
 		}
-		if err := r.checkKeysKept(ctx, have, *want); err != nil {
-			return fmt.Errorf("auth method %q %w. It was not changed.\n"+
-				"To trust a second Nomad as well, give that one its own --auth-method NAME and --out-dir. To replace the keys all the same, add --replace-trust", m.name, err)
-		}
+		r.want.methods[name] = m
 	}
 	return nil
 }
+
+var errNoKey = errors.New("it shows no RSA key; unless it has just started, run `nomad operator root keyring rotate -now` there")
 
 // copyKeys reads every region's keys, which include any that do not sign yet.
 // Each copy is PEM, after a [keyLabel].
@@ -67,7 +80,7 @@ func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
 			copies = append(copies, fmt.Sprintf(keyLabel, region, key.KeyID)+encoded[0])
 		}
 		if len(copies) == before {
-			return nil, fmt.Errorf("Nomad's region %q shows no RSA key; if it has just started, try again; otherwise run `nomad operator root keyring rotate -now` there", region)
+			return nil, fmt.Errorf("reading the keys of Nomad's region %q: %w", region, errNoKey)
 		}
 	}
 	return distinct(copies), nil
@@ -96,15 +109,14 @@ func describeKey(stored string) string {
 
 // withAbsentRegions adds the method's keys of regions that this Nomad no longer
 // lists. A region that is cut off drops out of that list while its workloads run on.
-func (r *run) withAbsentRegions(m *method, copies []string) []string {
-	stored := m.have.config.JWTValidationPubKeys
+func (r *run) withAbsentRegions(method string, stored, copies []string) []string {
 	if !jwks.FromPEM(stored).Overlap(jwks.FromPEM(copies)) {
 		return copies
 	}
 	listed := mapped(copies, regionOf)
 	absent := slices.DeleteFunc(slices.Clone(stored), func(key string) bool { return regionOf(key) == "" || slices.Contains(listed, regionOf(key)) })
 	for _, region := range distinct(mapped(absent, regionOf)) {
-		r.warn("Nomad does not list region %q, so auth method %q keeps the keys that it has for it; if the region is gone for good, drop them with --replace-trust", region, m.name)
+		r.warn("Nomad does not list region %q, so auth method %q keeps the keys that it has for it; if the region is gone for good, drop them with --replace-trust", region, method)
 	}
 	return distinct(slices.Concat(copies, absent))
 }
@@ -119,9 +131,13 @@ func (r *run) checkKeysKept(ctx context.Context, have, want workloadauth.JWTConf
 	if err != nil {
 		return fmt.Errorf("might stop trusting keys that it trusts now: its %s cannot be read from here to compare them (%w)", source, err)
 	}
-	fresh, freshSource, err := jwks.TrustedBy(ctx, want)
+	var fresh jwks.Keys
+	err = r.await(ctx, "Nomad's keys", request.NoConnection, func() (err error) {
+		fresh, _, err = jwks.TrustedBy(ctx, want)
+		return err
+	})
 	if err != nil {
-		return fmt.Errorf("might stop trusting keys that it trusts now: the new %s cannot be read from here to compare them (%w)", freshSource, err)
+		return fmt.Errorf("might stop trusting keys that it trusts now: the new JWKSURL cannot be read from here to compare them (%w)", err)
 	}
 	// A region that still shows one of the keys copied from it is the same region
 	// of the same Nomad. It has itself retired the keys that it no longer shows.

@@ -9,6 +9,8 @@ import (
 	"maps"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -17,6 +19,7 @@ import (
 	"github.com/go-jose/go-jose/v4"
 	"github.com/hashicorp/consul/api"
 	nomadapi "github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
@@ -186,7 +189,7 @@ func TestAnUpdateKeepsWhatIsNotOurs(t *testing.T) {
 
 	// These are fields of Consul Enterprise, and of a Consul yet to come.
 	const unknown = `"NamespaceRules":[{"Selector":"","BindNamespace":"${value.consul_namespace}"}],"Future":{"ID":9007199254740993},`
-	path := methodPath + "/" + workloads
+	path := "/v1/acl/auth-method/" + workloads
 	s.proxy.Inject(testutil.Match{Method: http.MethodGet, Path: path}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 		reply.Body = strings.Replace(reply.Body, "{", "{"+unknown, 1)
 	}))
@@ -200,7 +203,7 @@ func TestAnUpdateKeepsWhatIsNotOurs(t *testing.T) {
 		r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
 		next.ServeHTTP(w, r)
 	})
-	must.StrContains(t, warnings(s.mustRest(t)), "has a MaxTokenTTL, which is kept")
+	s.mustRest(t)
 
 	old := s.JWKSURL
 	s.trust(t, "default")
@@ -233,7 +236,7 @@ func TestASecondaryDatacenter(t *testing.T) {
 		// The tokens and roles are shared with the primary.
 		p := adoptedSite(t, primary)
 		p.trust(t, "default")
-		must.Eq(t, []string{"create auth method nomad-workloads", "create binding rule nomad-workloads: tasks", "create binding rule nomad-workloads: services"},
+		must.Eq(t, []string{"create auth method nomad-workloads", "create binding rule nomad-workloads: services", "create binding rule nomad-workloads: tasks"},
 			slices.DeleteFunc(changes(p.mustRun(t)), func(change string) bool { return strings.HasPrefix(change, "create file") }))
 		s.Rotate = []string{clientToken, managementToken}
 		s.mustRun(t)
@@ -248,4 +251,37 @@ func TestASecondaryDatacenter(t *testing.T) {
 		must.Len(t, 1, s.proxy.Requests(testutil.Match{Path: "/v1/acl/replication"}))
 		must.DirNotExists(t, s.OutDir)
 	})
+}
+
+func TestARunWaitsForNomadsKeys(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	nomad := testutil.StartNomad(t, testutil.NomadOptions{})
+	_, err := nomad.Client.Namespaces().Register(&nomadapi.Namespace{Name: "prod"}, nil)
+	must.NoError(t, err)
+	gate := testutil.StartProxy(t, nomad.Address)
+	gate.Down()
+	s.mustRun(t)
+	s.JWKSURL, s.Wait = "http://"+gate.Address+jwks.Path, 200*time.Millisecond
+	_, err = Run(t.Context(), s.Options)
+	must.ErrorContains(t, err, "gave up after 200ms (--wait)")
+	must.ErrorContains(t, err, "Consul cannot fetch Nomad's public keys")
+	must.StrNotContains(t, err.Error(), "--copy-keys")
+
+	// Nomad comes up during the run, which then finds all its namespaces.
+	must.NoError(t, os.RemoveAll(s.OutDir))
+	s.Wait = time.Minute
+	s.proxy.Inject(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/auth-method", Skip: 1}, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		test.FileExists(t, filepath.Join(s.OutDir, "nomad-server.hcl"))
+		gate.Up()
+		next.ServeHTTP(w, r)
+	})
+	result := s.mustRun(t)
+	must.SliceEmpty(t, result.Warnings)
+	must.Eq(t, "nomad-prod-tasks", result.Outputs["role_prod"])
+
+	// A Nomad that has just started has no key to copy yet.
+	s.JWKSURL, s.CopyKeys, s.Nomad = "", true, &nomadapi.Config{Address: "http://" + gate.Address}
+	gate.Inject(testutil.Match{Path: jwks.Path, Times: 2}, testutil.Answer(http.StatusOK, `{"keys":[]}`))
+	must.Eq(t, []string{"update auth method nomad-workloads JWKSURL, JWTValidationPubKeys"}, changes(s.mustRun(t)))
 }

@@ -1,193 +1,176 @@
 package bootstrap
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
-	"sync"
 
-	consulapi "github.com/hashicorp/consul/api"
-	"github.com/hashicorp/go-bexpr"
-	"github.com/hashicorp/nomad/api"
+	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/nomad"
-	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
+	"github.com/consulhook/consulhook/internal/consul/bindingrule"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// workload is a running service or task that has a Consul identity.
-type workload struct {
-	hooks.Login
-	namespace, job, allocID string
+// checkLosses lists what the difference would take from running workloads, and
+// refuses it unless that is allowed. What cannot be checked counts as a loss.
+func (r *run) checkLosses(ctx context.Context) error {
+	losses := r.lostAccess(ctx)
+	for _, loss := range losses {
+		r.Losing(loss)
+	}
+	switch {
+	case len(losses) == 0 || r.AllowLoss:
+	case r.DryRun:
+		r.warn("a real run would stop before these changes, unless it is given --allow-loss")
+	default:
+		return errors.New("stopped, because running workloads would lose access, or might, as listed above.\nChange those workloads or the options first, or add --allow-loss to go on all the same")
+	}
+	return nil
 }
 
-// reportLosses names the running workloads that the plan takes access from. If it
-// cannot see them all, it says so.
-func (r *run) reportLosses(ctx context.Context, roles []taskRole, methods []*method) {
-	var narrowed []string
-	lostByNamespace := map[string][]string{}
-	for _, role := range roles {
-		if lostByNamespace[role.namespace] = role.lost; len(role.lost) > 0 {
-			narrowed = append(narrowed, fmt.Sprintf("role %q", role.name))
-		}
-	}
-	for _, m := range methods {
-		if m.mayNarrow() {
-			narrowed = append(narrowed, fmt.Sprintf("auth method %q", m.name))
-		}
-	}
+func (r *run) lostAccess(ctx context.Context) (losses []string) {
+	narrowed := r.narrowed()
 	if len(narrowed) == 0 {
-		return
+		return nil
 	}
 	workloads, err := r.runningWorkloads(ctx)
 	allocations := map[string][]string{}
-	for _, w := range workloads {
-		for _, loss := range w.losses(lostByNamespace[w.namespace], methods) {
-			line := fmt.Sprintf("%s %q of job %q in namespace %q loses %s", w.Kind, w.Name, w.job, w.namespace, loss)
-			allocations[line] = append(allocations[line], fmt.Sprintf("%.8s", w.allocID))
+	for _, name := range r.methodNames() {
+		before, after := r.have.methods[name].login(), r.want.methods[name].login()
+		for _, w := range workloads {
+			for _, loss := range r.lossesOf(w, before(w), after(w)) {
+				line := fmt.Sprintf("%s of job %q in namespace %q loses %s", describeWorkload(w), w.JobID, w.Namespace, loss)
+				allocations[line] = append(allocations[line], fmt.Sprintf("%.8s", w.AllocID))
+			}
 		}
 	}
 	for _, line := range sortedKeys(allocations) {
-		r.Narrowing(fmt.Sprintf("%s (allocations: %s)", line, strings.Join(distinct(allocations[line]), ", ")))
+		losses = append(losses, fmt.Sprintf("%s (allocations: %s)", line, strings.Join(distinct(allocations[line]), ", ")))
 	}
 	if err != nil {
-		r.Narrowing(fmt.Sprintf("this run narrows %s, and could not check which running workloads lose access: %v", strings.Join(narrowed, ", "), err))
-	}
-}
-
-// mayNarrow reports whether the plan removes or changes a binding rule, or a claim mapping that a rule may use.
-func (m *method) mayNarrow() bool {
-	if len(m.rules) == 0 {
-		return false
-	}
-	for claim, name := range m.have.config.ClaimMappings {
-		if m.want.config.ClaimMappings[claim] != name {
-			return true
-		}
-	}
-	effect := func(rule *consulapi.ACLBindingRule) string { return binding(rule) + "\n" + rule.Selector }
-	// The rule for all services takes the place of those that confine them.
-	kept := slices.DeleteFunc(slices.Clone(m.rules), func(rule *consulapi.ACLBindingRule) bool {
-		_, _, confines := confinementOf(rule.Description)
-		return confines && slices.ContainsFunc(m.rulesAfter, func(after *consulapi.ACLBindingRule) bool { return after.Description == serviceRuleDescription })
-	})
-	return len(without(mapped(kept, effect), mapped(m.rulesAfter, effect))) > 0
-}
-
-func (w workload) losses(lostByRole []string, methods []*method) (losses []string) {
-	if w.Kind == widmgr.KindTask && len(lostByRole) > 0 {
-		losses = append(losses, strings.Join(lostByRole, ", ")+" at once")
-	}
-	for _, m := range methods {
-		if lost := without(w.bindings(m.have.config.ClaimMappings, m.rules), w.bindings(m.want.config.ClaimMappings, m.rulesAfter)); len(lost) > 0 {
-			losses = append(losses, strings.Join(distinct(lost), ", ")+" at its next login")
-		}
+		losses = append(losses, fmt.Sprintf("this run narrows %s, and could not check which running workloads lose access: %v", strings.Join(narrowed, ", "), err))
 	}
 	return losses
 }
 
-// bindings names what a login of the workload gets from a set of rules.
-func (w workload) bindings(claimMappings map[string]string, rules []*consulapi.ACLBindingRule) (bound []string) {
-	claims := map[string]string{
-		"nomad_namespace": w.namespace, "nomad_job_id": w.job, "nomad_allocation_id": w.allocID,
-		"nomad_" + string(w.Kind): w.Name, "consul_namespace": w.Namespace,
+func describeWorkload(w widmgr.Claims) string {
+	if w.Service != "" {
+		return fmt.Sprintf("service %q", w.Service)
 	}
-	seen := struct {
-		Values map[string]string   `bexpr:"value"`
-		Lists  map[string][]string `bexpr:"list"`
-	}{Values: map[string]string{}}
-	var variables []string
-	for claim, name := range claimMappings {
-		value := claims[strings.TrimPrefix(claim, "/")]
-		if variables = append(variables, "${value."+name+"}", strings.ToLower(value)); value != "" {
-			seen.Values[name] = value
-		}
-	}
-	for _, rule := range rules {
-		matches := rule.Selector == ""
-		// To Consul, a faulty selector matches nothing.
-		if selector, err := bexpr.CreateEvaluatorForType(rule.Selector, nil, seen); err == nil {
-			matches, _ = selector.Evaluate(seen)
-		}
-		if matches {
-			bound = append(bound, fmt.Sprintf("the binding to %s %q", rule.BindType, strings.NewReplacer(variables...).Replace(rule.BindName)))
-		}
-	}
-	return bound
+	return fmt.Sprintf("task %q", w.Task)
 }
 
-// runningWorkloads returns the workloads that it could see, even with an error.
-func (r *run) runningWorkloads(ctx context.Context) (all []workload, err error) {
-	if r.nomad == nil {
-		return nil, errors.New("set NOMAD_ADDR and NOMAD_TOKEN to have them listed")
-	}
-	regions, partial := r.nomad.CheckFullView(ctx)
-	if partial != nil {
-		if !nomad.Refused(partial) {
-			return nil, partial
+// narrowed names what may give a login less than before. If nothing does, Nomad need not be asked.
+func (r *run) narrowed() (names []string) {
+	addedJobs := without(r.want.jobs(r.cluster()), r.have.jobs(r.cluster()))
+	for _, name := range sortedKeys(r.have.roles) {
+		// A job's role can narrow another: its rule to read wins over one to write under a shorter prefix.
+		after := []string{name}
+		for _, added := range addedJobs {
+			if j := jobOf(r.cluster(), added); strings.EqualFold(name, r.cluster().TaskRole(j.namespace)) {
+				after = append(after, j.name())
+			}
 		}
-		regions = []string{""}
+		if len(r.lost(token{roles: []string{name}}, token{roles: after})) > 0 {
+			names = append(names, fmt.Sprintf("role %q", name))
+		}
 	}
-	for _, region := range regions {
-		found, err := workloadsIn(ctx, r.nomad.In(region))
-		all, partial = append(all, found...), cmp.Or(partial, err)
+	for _, name := range sortedKeys(r.have.methods) {
+		have, want := r.have.methods[name], r.want.methods[name]
+		rules, kept := have.rules, effects(want.rules...)
+		// The rule for all services takes the place of those that confine them.
+		if slices.Contains(kept, effects(workloadauth.ServiceRule(name))[0]) {
+			rules = slices.DeleteFunc(slices.Clone(rules), func(rule *api.ACLBindingRule) bool { return confinedDescription.MatchString(rule.Description) })
+		}
+		remapped := slices.ContainsFunc(differences(have.config.ClaimMappings, want.config.ClaimMappings), func(d Difference) bool { return d.Old != "" })
+		if len(without(effects(rules...), kept)) > 0 || remapped && len(rules) > 0 {
+			names = append(names, fmt.Sprintf("auth method %q", name))
+		}
 	}
-	return all, partial
+	return names
 }
 
-func workloadsIn(ctx context.Context, region *nomad.Client) (workloads []workload, err error) {
-	stubs, err := nomad.List[api.AllocationListStub](ctx, region, "/v1/allocations")
-	if err != nil {
-		return nil, region.Explain("listing Nomad's allocations", nomad.NeedsReadJob, err)
-	}
-	stubs = slices.DeleteFunc(stubs, func(stub api.AllocationListStub) bool {
-		return (&api.Allocation{ClientStatus: stub.ClientStatus}).ClientTerminalStatus()
-	})
-	nodes := map[string]func() (*api.Node, error){}
-	for _, stub := range stubs {
-		nodes[stub.NodeID] = sync.OnceValues(func() (*api.Node, error) {
-			return nomad.Get[*api.Node](ctx, region, "/v1/node/"+stub.NodeID, api.QueryOptions{})
-		})
-	}
-	var mu sync.Mutex
-	var unread error
-	err = request.ForEach(ctx, stubs, func(ctx context.Context, stub api.AllocationListStub) error {
-		found, err := workloadsOf(ctx, region, stub, nodes[stub.NodeID])
-		mu.Lock()
-		defer mu.Unlock()
-		if workloads = append(workloads, found...); err != nil && unread == nil {
-			unread = fmt.Errorf("allocation %.8s of job %q: %w", stub.ID, stub.JobID, err)
+// token is what a login is given. others names all that is neither a role nor a policy.
+type token struct{ roles, policies, others []string }
+
+// login returns a function that says what the method gives a workload.
+func (m method) login() func(widmgr.Claims) token {
+	rules := bindingrule.Parse(m.rules...)
+	return func(w widmgr.Claims) (t token) {
+		// With either error, Consul refuses the login.
+		fields, err := bindingrule.Map(m.config, w)
+		if err != nil {
+			return t
 		}
-		return nil
-	})
-	return workloads, cmp.Or(err, unread)
+		outcome, _ := bindingrule.Evaluate(rules, fields)
+		for _, binding := range outcome.Bindings {
+			switch binding.Rule.BindType {
+			case api.BindingRuleBindTypeRole:
+				t.roles = append(t.roles, binding.Name)
+			case api.BindingRuleBindTypePolicy:
+				t.policies, t.others = append(t.policies, binding.Name), append(t.others, binding.String())
+			default:
+				t.others = append(t.others, binding.String())
+			}
+		}
+		for _, rule := range outcome.Unknown {
+			t.others = append(t.others, "whatever it gets from the rule with "+rule.String())
+		}
+		return t
+	}
 }
 
-func workloadsOf(ctx context.Context, region *nomad.Client, stub api.AllocationListStub, readNode func() (*api.Node, error)) (workloads []workload, err error) {
-	alloc, err := nomad.Get[*api.Allocation](ctx, region, "/v1/allocation/"+stub.ID, api.QueryOptions{Namespace: stub.Namespace})
-	if nomad.NotFound(err, "alloc") {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
+// lossesOf compares a workload's present token with what that, and then its next one, will allow.
+func (r *run) lossesOf(w widmgr.Claims, present, next token) (losses []string) {
+	held := present
+	if w.Task != "" {
+		// Its token may come from earlier rules, or from another auth method.
+		held.roles = append(slices.Clone(held.roles), r.cluster().TaskRole(w.Namespace))
 	}
-	node, err := readNode()
-	if err != nil {
-		return nil, err
+	atOnce := r.lost(held, held)
+	if len(atOnce) > 0 {
+		losses = append(losses, strings.Join(atOnce, ", ")+" at once")
 	}
-	plan, err := hooks.Wanted(alloc, node)
-	if err != nil {
-		return nil, err
+	if later := without(r.lost(present, next), atOnce); len(later) > 0 {
+		losses = append(losses, strings.Join(later, ", ")+" at its next login")
 	}
-	job := alloc.JobID
-	if parent := alloc.Job.ParentID; parent != nil && *parent != "" {
-		job = *parent
+	return losses
+}
+
+// lost names what one token allows in the state that exists, and another does not in the state that is wanted.
+func (r *run) lost(before, after token) []string {
+	rules, opaque := r.have.grants(before)
+	rulesAfter, opaqueAfter := r.want.grants(after)
+	return slices.Concat(rules.Beyond(rulesAfter), without(distinct(opaque), opaqueAfter))
+}
+
+// otherRule matches the start of a rule for a resource that aclrules does not evaluate.
+var otherRule = regexp.MustCompile(`(?m)(?:^|[{},])\s*"?(acl|event|identity|keyring|mesh|namespace|operator|partition|peering|query|session)(?:_prefix)?"?\s*[=:"]`)
+
+// grants says what a token allows. opaque names what the rules do not cover, and can only be compared as a whole.
+func (s state) grants(t token) (rules aclrules.Rules, opaque []string) {
+	policies, opaque := slices.Clone(t.policies), slices.Clone(t.others)
+	for _, name := range t.roles {
+		if role := s.roles[strings.ToLower(name)]; role != nil {
+			policies, opaque = append(policies, linkNames(role.Policies)...), append(opaque, identityNames(role)...)
+		}
 	}
-	for _, login := range plan.Logins {
-		workloads = append(workloads, workload{login, alloc.Namespace, job, alloc.ID})
+	for _, name := range policies {
+		policy := s.policies[strings.ToLower(name)]
+		if policy == nil {
+			continue
+		}
+		if rules.AddPolicy(policy.Rules) != nil {
+			opaque = append(opaque, fmt.Sprintf("policy %q", policy.Name))
+		}
+		for _, match := range otherRule.FindAllStringSubmatch(policy.Rules, -1) {
+			opaque = append(opaque, match[1]+" rules")
+		}
 	}
-	return workloads, nil
+	return rules, opaque
 }

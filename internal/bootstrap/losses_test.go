@@ -56,7 +56,7 @@ func TestAdoptingAClusterThatNomadSetUp(t *testing.T) {
 	s.ask(nomad)
 	s.Only, s.JWKSURL, s.ExecTokenTTL = []string{PartAuthMethods}, nomad.JWKSURL(), time.Hour
 	must.Eq(t, []string{
-		"create auth method nomad-workloads-exec", "create binding rule nomad-workloads-exec: tasks", "create binding rule nomad-workloads-exec: services",
+		"create auth method nomad-workloads-exec", "create binding rule nomad-workloads-exec: services", "create binding rule nomad-workloads-exec: tasks",
 	}, changes(s.mustRun(t)))
 	must.Eq(t, tokens, s.tokenCount(t))
 	must.DirNotExists(t, s.OutDir)
@@ -81,27 +81,30 @@ func TestAdoptingAClusterThatNomadSetUp(t *testing.T) {
 
 	s.KVPrefixes, s.ConfineServices = nil, true
 	want := []string{
-		`service "cart-blue" of job "shop" in namespace "default" loses the binding to service "cart-blue" at its next login` + allocations,
+		`service "cart-blue" of job "shop" in namespace "default" loses service identity "cart-blue" at its next login` + allocations,
 		`task "app" of job "shop" in namespace "default" loses read on key_prefix "" at once` + allocations,
 	}
-	s.mustRun(t)
+	must.StrContains(t, warnings(s.mustRun(t)), "a real run would stop")
 	must.Eq(t, want, s.losses)
+
+	// Not even the tokens of a whole run are made.
+	s.DryRun, s.Only = false, nil
+	must.Eq(t, lines(want), s.mustStop(t))
 
 	// A token that cannot see everything gives no all-clear.
 	s.Nomad.SecretID = nomad.NewToken(t, `namespace "default" { capabilities = ["list-jobs"] }`)
-	s.mustRun(t)
-	must.StrContains(t, lines(s.losses), "could not check which running workloads lose access")
+	must.StrContains(t, s.mustStop(t), "could not check which running workloads lose access")
 	s.ask(nomad)
 
 	// The list is out before the first write.
-	s.DryRun = false
+	s.AllowLoss = true
 	refusal := s.proxy.Inject(testutil.Match{Method: http.MethodPut}, testutil.Reset())
 	s.losses = nil
 	_, err = Run(t.Context(), s.Options)
 	must.Error(t, err)
 	must.Eq(t, want, s.losses)
 	refusal.Remove()
-	s.mustRun(t)
+	s.mustRunAtALoss(t)
 	s.mustRest(t)
 	must.SliceEmpty(t, s.losses)
 
@@ -119,6 +122,5 @@ func TestRulesThatAreNotEvaluatedCountAsLost(t *testing.T) {
 	policy := ok(s.admin(t).PolicyReadByName("consulhook-tasks-default", nil))(t)
 	policy.Rules += `session_prefix "" { policy = "write" }`
 	ok(s.admin(t).PolicyUpdate(policy, nil))(t)
-	s.mustRun(t)
-	must.StrContains(t, lines(s.losses), `narrows role "nomad-default-tasks"`)
+	must.StrContains(t, s.mustStop(t), `narrows role "nomad-default-tasks"`)
 }

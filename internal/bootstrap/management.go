@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/google/uuid"
@@ -17,19 +18,19 @@ import (
 	"github.com/consulhook/consulhook/internal/redact"
 )
 
-const kindSecretFile = "secret file"
-
 // takeControl finds or makes a token that may write ACLs. Its sources are, in
 // order: the secret file, a secret that an earlier run offered to Consul, the
 // environment, and a new bootstrap.
 func (r *run) takeControl(ctx context.Context) error {
 	saved, err := r.store.read(r.store.path)
-	missing := errors.Is(err, errNoFile)
-	if err != nil && !missing {
+	missing, rotates := errors.Is(err, errNoFile), slices.Contains(r.Rotate, managementToken)
+	switch {
+	case err != nil && !missing:
 		return err
-	}
-	if err := r.checkManagementRotation(saved, missing); err != nil {
-		return err
+	case rotates && missing:
+		return fmt.Errorf("--rotate management replaces the token in the secret file, and there is no %s; put the present token's secret there first", r.store.path)
+	case rotates && saved.encrypted && len(r.Recipients) == 0:
+		return errors.New("the secret file is encrypted, so --rotate management needs each --recipient of the new secret")
 	}
 	if err := r.awaitACLs(ctx); err != nil {
 		return err
@@ -38,8 +39,11 @@ func (r *run) takeControl(ctx context.Context) error {
 		return err
 	}
 	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.path, ""
+	if !missing {
+		return r.resume(ctx, saved)
+	}
 	// These errors may explain why there is no token to work with.
-	doubts, err := r.useSaved(ctx)
+	doubts, err := r.useOffer(ctx)
 	if err != nil || r.admin != nil {
 		return err
 	}
@@ -60,14 +64,45 @@ func (r *run) takeControl(ctx context.Context) error {
 	return errors.Join(err, errors.Join(doubts...))
 }
 
-// useSaved takes the secret file, or else an offer that Consul has accepted. If
-// there is neither, it leaves the run without a token.
-func (r *run) useSaved(ctx context.Context) (doubts []error, err error) {
-	if saved, err := r.store.read(r.store.path); err == nil {
-		return nil, r.resume(ctx, saved)
-	} else if !errors.Is(err, errNoFile) {
-		return nil, err
+// unknownToken reports whether Consul itself said that it does not know the token.
+func unknownToken(err error) bool {
+	cause := consultoken.Classify(err)
+	return cause == consultoken.CauseTokenNotFound || cause == consultoken.CauseNotBootstrapped
+}
+
+// awaitACLs waits until Consul has a leader and its ACL system answers.
+func (r *run) awaitACLs(ctx context.Context) error {
+	_, err := r.anonymous.Leader(ctx)
+	if err == nil {
+		_, err = r.anonymous.Self(ctx)
 	}
+	if unknownToken(err) || consultoken.Classify(err) == consultoken.CausePermissionDenied {
+		return nil
+	}
+	return r.anonymous.Explain("checking that Consul is ready", "", err)
+}
+
+// findPrimary learns whether the agent is in a secondary datacenter, and refuses
+// one where no workload could log in.
+func (r *run) findPrimary(ctx context.Context) error {
+	replication, err := consul.Get[api.ACLReplicationStatus](ctx, r.anonymous, "/v1/acl/replication")
+	if err != nil || !replication.Enabled {
+		return r.anonymous.Explain("asking whether this datacenter is the primary", "", err)
+	}
+	r.primary = replication.SourceDatacenter
+	if replication.ReplicationType != "policies" {
+		return nil
+	}
+	fault := fmt.Sprintf("no workload can log in to this secondary datacenter, as token replication is off; %s", consultoken.CauseNoReplication.Explain())
+	if r.setsUpMethods() {
+		return errors.New(fault + "\nNothing was changed")
+	}
+	r.warn("%s", fault)
+	return nil
+}
+
+// useOffer takes an offer that Consul has accepted. If there is none, it leaves the run without a token.
+func (r *run) useOffer(ctx context.Context) (doubts []error, err error) {
 	for _, path := range r.store.offers() {
 		offer, err := r.store.read(path)
 		if err != nil {
@@ -109,22 +144,18 @@ func (r *run) resume(ctx context.Context, saved savedSecret) error {
 	} else if err != nil {
 		return fmt.Errorf("trying the secret in %s: %w", r.store.path, err)
 	}
-	var err error
-	switch {
-	case r.store.needsSealing(saved):
-		err = r.apply(Change{Update, kindSecretFile, r.store.path, "encrypted to the recipients", nil}, func() error {
+	if r.store.needsSealing(saved) {
+		r.fileSteps = append(r.fileSteps, step{Change{Update, kindSecretFile, r.store.path, "encrypted to the recipients", nil}, func() error {
 			return r.store.write(r.store.path, saved.secret)
-		})
-	case !saved.encrypted && exposed(r.store.path):
+		}})
+	} else if !saved.encrypted && exposed(r.store.path) {
 		// It may be mounted read-only, which is no reason to stop.
-		if err := r.apply(modeChange(kindSecretFile, r.store.path), func() error { return os.Chmod(r.store.path, 0o600) }); err != nil {
+		if err := r.apply(step{modeChange(kindSecretFile, r.store.path), func() error { return os.Chmod(r.store.path, 0o600) }}); err != nil {
 			r.warn("other users can read the management secret: %v", err)
 		}
 	}
-	if err == nil {
-		r.dropOffers()
-	}
-	return err
+	r.dropOffers()
+	return nil
 }
 
 // givenToken reads the token that Consul's own client would use. A token file
@@ -150,15 +181,6 @@ var errNotManagement = errors.New(`it lacks acl = "write"; use a token that has 
 
 // use makes a secret the run's token, if Consul knows it and lets it write ACLs.
 func (r *run) use(ctx context.Context, secret redact.Secret) error {
-	token, err := r.asManagement(ctx, secret)
-	if err == nil {
-		r.admin, r.management, r.Outputs["management_accessor_id"] = r.anonymous.As(secret), &token, token.AccessorID
-	}
-	return err
-}
-
-// asManagement reads the token of a secret, and fails unless it may write ACLs.
-func (r *run) asManagement(ctx context.Context, secret redact.Secret) (api.ACLToken, error) {
 	candidate := r.anonymous.As(secret)
 	token, err := candidate.Self(ctx)
 	if err == nil {
@@ -166,9 +188,16 @@ func (r *run) asManagement(ctx context.Context, secret redact.Secret) (api.ACLTo
 	}
 	// Consul shows a token's secret only to those who may write ACLs.
 	if consultoken.Classify(err) == consultoken.CausePermissionDenied || err == nil && token.SecretID != secret.Reveal() {
-		return api.ACLToken{}, errNotManagement
+		return errNotManagement
+	} else if err == nil {
+		r.admin, r.management, r.Outputs["management_accessor_id"] = candidate, token, token.AccessorID
 	}
-	return token, candidate.Explain("", "", err)
+	return candidate.Explain("", "", err)
+}
+
+// awaitUse is use for a new token. The server that resolves tokens for this agent may lag behind the leader.
+func (r *run) awaitUse(ctx context.Context, secret redact.Secret) error {
+	return r.await(ctx, "Consul to replicate the token", unknownToken, func() error { return r.use(ctx, secret) })
 }
 
 // bootstrap makes the one call that cannot be repeated.
@@ -192,9 +221,6 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 		if unanswered {
 			doubts = append(doubts, errors.New("A request of this run may have bootstrapped Consul even though its reply was lost. Consul before 1.15 chooses the secret, and returns it only once"))
 		}
-		if err := r.useWinner(ctx); err != nil || r.admin != nil {
-			return err
-		}
 		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), errors.Join(doubts...),
 			fmt.Errorf(resetProcedure, r.store.path, index))
 	}
@@ -205,35 +231,14 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 	err = r.keep("", func() error {
 		// This may be the only copy, so keep trying to save it despite a fault
 		// or an interrupt.
-		return r.await(context.WithoutCancel(ctx), "the secret file to be writable", func(error) bool { return true }, func() error {
+		return r.await(context.WithoutCancel(ctx), "the secret file to be writable", anyError, func() error {
 			return r.store.accept(offerFile, offer, secret)
 		})
 	})
 	if err != nil {
 		return fmt.Errorf("%w\nFix that and run the same command again: it takes the secret from %s, or else says how to reset the bootstrap", err, offerFile)
 	}
-	// The server that resolves tokens for this agent may lag behind the leader.
-	return r.await(ctx, "Consul to replicate the token", unknownToken, func() error { return r.use(ctx, secret) })
-}
-
-var errNotSavedYet = errors.New("another run may have bootstrapped Consul, and has not saved the secret yet")
-
-// useWinner takes the secret of a run that has bootstrapped Consul while this one
-// was trying to. If there is none, it leaves the run without a token.
-func (r *run) useWinner(ctx context.Context) error {
-	err := r.await(ctx, "another run's secret", func(err error) bool { return errors.Is(err, errNotSavedYet) }, func() error {
-		// The winner has a pending file until it has a secret file, so look in that order.
-		inFlight := r.store.offerInFlight()
-		doubts, err := r.useSaved(ctx)
-		if err != nil || r.admin != nil || !inFlight {
-			return err
-		}
-		return errors.Join(errNotSavedYet, errors.Join(doubts...))
-	})
-	if err != nil {
-		return fmt.Errorf("Consul's ACLs are already bootstrapped: %w\nDo not reset them. Run the same command again", err)
-	}
-	return nil
+	return r.awaitUse(ctx, secret)
 }
 
 // offer asks Consul to bootstrap with a secret, and returns the one that it
@@ -279,7 +284,7 @@ func (r *run) offer(ctx context.Context, offer redact.Secret) (chosen redact.Sec
 
 // keep saves the secret that Consul has accepted.
 func (r *run) keep(detail string, save func() error) error {
-	err := r.apply(Change{Action: Create, Kind: kindSecretFile, Name: r.store.path, Detail: detail}, save)
+	err := r.apply(step{Change{Create, kindSecretFile, r.store.path, detail, nil}, save})
 	if err == nil {
 		r.dropOffers()
 	}
@@ -308,7 +313,7 @@ func resetIndex(err error) string {
 	return ""
 }
 
-const resetProcedure = `If you have a management token, or another run has saved one, put it in %s or in CONSUL_HTTP_TOKEN. If it is lost, reset the bootstrap:
+const resetProcedure = `If you have a management token, or another run is about to save one, put it in %s or in CONSUL_HTTP_TOKEN. If it is lost, reset the bootstrap:
 1. Find the leader: curl $CONSUL_HTTP_ADDR/v1/status/leader
 2. On that server, as the user that Consul runs as: echo %s > DATA_DIR/acl-bootstrap-reset
 3. Run this command again, then delete the old management token, which stays valid`

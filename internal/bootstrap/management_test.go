@@ -150,7 +150,10 @@ func TestOlderConsulsLostReply(t *testing.T) {
 
 func TestTwoFirstRunsAtOnce(t *testing.T) {
 	t.Parallel()
-	inBackground := func(t *testing.T, options Options) <-chan error {
+	s, release := newSite(t), make(chan struct{})
+	s.trust(t, "default")
+	s.SecretFile = filepath.Join(s.dir, "new folder", "secret")
+	inBackground := func(options Options) <-chan error {
 		done := make(chan error, 1)
 		go func() {
 			_, err := Run(t.Context(), options)
@@ -158,54 +161,32 @@ func TestTwoFirstRunsAtOnce(t *testing.T) {
 		}()
 		return done
 	}
-	first := testutil.Match{Path: bootstrapCall.Path, Times: 1}
-	t.Run("the winner has saved its secret", func(t *testing.T) {
-		t.Parallel()
-		s, release := newSite(t), make(chan struct{})
-		held := s.proxy.Inject(first, testutil.Hold(release))
-		loser := inBackground(t, s.Options)
-		awaitHit(t, held)
-		s.mustRun(t)
-		close(release)
-		must.NoError(t, <-loser)
-		s.mustRest(t)
-	})
-	t.Run("the winner still waits for its secret", func(t *testing.T) {
-		t.Parallel()
-		s, answered, release := newSite(t), make(chan struct{}), make(chan struct{})
-		s.trust(t, "default")
-		s.proxy.Inject(first, testutil.Rewrite(func(*http.Request, *testutil.Reply) {
-			close(answered)
-			<-release
-		}))
-		s.proxy.Inject(bootstrapCall, testutil.OlderBootstrap())
-		winner := inBackground(t, s.Options)
-		<-answered
+	held := s.proxy.Inject(bootstrapCall, testutil.Hold(release))
+	first := inBackground(s.Options)
+	awaitHit(t, held)
 
-		impatient := s.Options
-		impatient.Wait = 0
-		err := <-inBackground(t, impatient)
-		must.ErrorContains(t, err, "Do not reset them")
-		must.StrNotContains(t, err.Error(), "acl-bootstrap-reset")
+	impatient := s.Options
+	impatient.Wait = 0
+	must.ErrorContains(t, <-inBackground(impatient), "another run of bootstrap is using the folder")
 
-		var log testutil.Buffer
-		patient := s.Options
-		patient.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
-		loser := inBackground(t, patient)
-		testutil.Eventually(t, func() error {
-			if !strings.Contains(log.String(), "waiting for another run's secret") {
-				return os.ErrNotExist
-			}
-			return nil
-		})
-		close(release)
-		must.NoError(t, <-winner)
-		must.NoError(t, <-loser)
-		// They took turns, so neither made an object a second time.
-		must.Len(t, 2, s.rules(t, workloads))
-		must.Len(t, 2, s.proxy.Requests(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/token"}))
-		s.mustRest(t)
+	var log testutil.Buffer
+	patient := s.Options
+	patient.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
+	second := inBackground(patient)
+	testutil.Eventually(t, func() error {
+		if !strings.Contains(log.String(), "waiting for another run to end") {
+			return os.ErrNotExist
+		}
+		return nil
 	})
+	close(release)
+	must.NoError(t, <-first)
+	must.NoError(t, <-second)
+	// They took turns, so neither made an object a second time.
+	must.Len(t, 1, s.proxy.Requests(bootstrapCall))
+	must.Len(t, 2, s.rules(t, workloads))
+	must.Len(t, 2, s.proxy.Requests(testutil.Match{Method: http.MethodPut, Path: "/v1/acl/token"}))
+	s.mustRest(t)
 }
 
 func TestAdoption(t *testing.T) {
@@ -347,7 +328,7 @@ func TestFaultsAreFoundBeforeBootstrapping(t *testing.T) {
 	s.mustRun(t)
 }
 
-func TestErrorsDoNotEchoTheOffer(t *testing.T) {
+func TestErrorsDoNotEchoASecret(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	s.proxy.Inject(bootstrapCall, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
@@ -361,6 +342,13 @@ func TestErrorsDoNotEchoTheOffer(t *testing.T) {
 	}
 
 	// The offer that Consul never saw is dropped once there is a secret.
+	s.proxy.Heal()
+	newToken := testutil.Match{Method: http.MethodPut, Path: "/v1/acl/token"}
+	s.proxy.Inject(newToken, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+		http.Error(w, "blocked: "+s.proxy.Requests(newToken)[0].Body, http.StatusBadRequest)
+	})
+	_, err = Run(t.Context(), s.Options)
+	must.ErrorContains(t, err, `SecretID\":\"[redacted]`)
 	s.proxy.Heal()
 	s.mustRun(t)
 	must.MapLen(t, 6, s.files(t))

@@ -4,10 +4,12 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/google/uuid"
+	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 )
@@ -24,9 +26,16 @@ const (
 	namePrefix      = "consulhook-"
 	nomadConfigFile = "nomad.hcl"
 	proxyEnvFile    = "proxy.env"
+
+	taskPolicyPrefix = namePrefix + "tasks-"
+	namespacePurpose = "tasks of Nomad namespace "
+	jobPrefix        = namePrefix + "job-"
+	jobPurpose       = "keys of Nomad job "
 )
 
 func marked(purpose string) string { return mark + ": " + purpose }
+
+const howToManage = `To let bootstrap manage it, put "` + mark + `" in its description`
 
 func isOurs(description string) bool { return strings.Contains(description, mark) }
 
@@ -53,6 +62,15 @@ func successorDescription(replaced string) string {
 	return marked("management, in place of " + replaced)
 }
 
+func successorOf(accessor string) string { return accessorOf(successorDescription(accessor)) }
+
+// predecessorOf returns the accessor ID of the token that a rotation replaced with
+// this one. Anyone may edit a description, so the token's own ID must confirm it.
+func predecessorOf(token api.ACLTokenListEntry) (accessor string, replaces bool) {
+	accessor, replaces = strings.CutPrefix(token.Description, successorDescription(""))
+	return accessor, replaces && token.AccessorID == successorOf(accessor)
+}
+
 // ofMethod ends the descriptions of objects that belong to a Nomad with a
 // non-default auth method.
 func ofMethod(cluster workloadauth.Nomad) string {
@@ -62,34 +80,113 @@ func ofMethod(cluster workloadauth.Nomad) string {
 	return " of auth method " + string(cluster)
 }
 
-func taskPolicyName(cluster workloadauth.Nomad, namespace string) string {
+// slugIn is the [slug] of a name that is unique only within one Nomad.
+func slugIn(cluster workloadauth.Nomad, name string) string {
 	if cluster != workloadauth.DefaultNomad {
-		namespace = string(cluster) + "/" + namespace
+		name = string(cluster) + "/" + name
 	}
-	return namePrefix + "tasks-" + slug(namespace)
+	return slug(name)
 }
 
-// The description of a task policy ends with its further KV prefixes, each one quoted.
-const kvPrefixesInfix = ", which also read "
+func taskPolicyName(cluster workloadauth.Nomad, namespace string) string {
+	return taskPolicyPrefix + slugIn(cluster, namespace)
+}
+
+var namespaceInDescription = regexp.MustCompile(namespacePurpose + `([a-zA-Z0-9-]+)`)
+
+// namespaces returns, sorted, those of a Nomad that have a policy of ours.
+func (s state) namespaces(cluster workloadauth.Nomad) (names []string) {
+	for name, policy := range s.policies {
+		if match := namespaceInDescription.FindStringSubmatch(policy.Description); match != nil && name == taskPolicyName(cluster, match[1]) {
+			names = append(names, match[1])
+		}
+	}
+	return distinct(names)
+}
+
+// The description of a task policy says whether the namespace's own KV prefix was
+// dropped, and ends with its further prefixes, each one quoted.
+const (
+	ownPrefixDropped = ", without its own keys"
+	kvPrefixesInfix  = ", which also read "
+)
 
 var quotedText = regexp.MustCompile(`"(\\.|[^"\\])*"`)
 
-func describeKVPrefixes(prefixes []string) string {
-	if len(prefixes) == 0 {
-		return ""
+func describeKVPrefixes(prefixes []string, own string) (text string) {
+	if !slices.Contains(prefixes, own) {
+		text = ownPrefixDropped
 	}
-	return kvPrefixesInfix + strings.Join(mapped(prefixes, strconv.Quote), " ")
+	if further := without(prefixes, []string{own}); len(further) > 0 {
+		text += kvPrefixesInfix + strings.Join(mapped(further, strconv.Quote), " ")
+	}
+	return text
 }
 
 // kvPrefixesOf is the reverse of describeKVPrefixes.
-func kvPrefixesOf(description string) (prefixes []string) {
-	_, list, _ := strings.Cut(description, kvPrefixesInfix)
-	for _, quoted := range quotedText.FindAllString(list, -1) {
-		if prefix, err := strconv.Unquote(quoted); err == nil {
-			prefixes = append(prefixes, prefix)
+func kvPrefixesOf(policy *api.ACLPolicy, own string) []string {
+	if policy == nil {
+		return []string{own}
+	}
+	start, list, _ := strings.Cut(policy.Description, kvPrefixesInfix)
+	if strings.Contains(start, ownPrefixDropped) {
+		return unquoted(list)
+	}
+	return append([]string{own}, unquoted(list)...)
+}
+
+func unquoted(text string) (texts []string) {
+	for _, quoted := range quotedText.FindAllString(text, -1) {
+		if text, err := strconv.Unquote(quoted); err == nil {
+			texts = append(texts, text)
 		}
 	}
-	return prefixes
+	return texts
+}
+
+// job is a Nomad job that has keys of its own.
+type job struct {
+	cluster       workloadauth.Nomad
+	namespace, id string
+}
+
+// jobOf reads "NAMESPACE/JOB".
+func jobOf(cluster workloadauth.Nomad, name string) job {
+	namespace, id, _ := strings.Cut(name, "/")
+	return job{cluster, namespace, id}
+}
+
+func (j job) String() string { return j.namespace + "/" + j.id }
+
+// name is that of the job's role and of its policy. The "/" gives it a hash, so "a-b/c" and "a/b-c" differ.
+func (j job) name() string { return jobPrefix + slugIn(j.cluster, j.String()) }
+
+func (j job) purpose() string { return jobPurpose + strconv.Quote(j.String()) + ofMethod(j.cluster) }
+
+// kvPrefix is empty for a job that cannot have one.
+func (j job) kvPrefix() string {
+	if prefix, ok := j.cluster.JobKVPrefix(j.namespace, j.id); ok {
+		return prefix
+	}
+	return ""
+}
+
+// jobs returns, as "NAMESPACE/JOB", those of a Nomad that have a role or a policy of ours.
+func (s state) jobs(cluster workloadauth.Nomad) (names []string) {
+	add := func(objectName, description string) {
+		for _, name := range unquoted(description) {
+			if j := jobOf(cluster, name); objectName == j.name() && j.kvPrefix() != "" {
+				names = append(names, name)
+			}
+		}
+	}
+	for name, role := range s.roles {
+		add(name, role.Description)
+	}
+	for name, policy := range s.policies {
+		add(name, policy.Description)
+	}
+	return distinct(names)
 }
 
 // keyLabel is the line before each key that --copy-keys stores. PEM readers skip it.
@@ -113,7 +210,6 @@ func fingerprint(text string) string { return fmt.Sprintf("%.8x", sha256.Sum256(
 
 // A binding rule has no name, so its description says which one it is.
 var (
-	taskRuleDescription    = marked("tasks")
 	serviceRuleDescription = marked("services")
 	confinedDescription    = regexp.MustCompile(`^` + mark + `: services of namespace "([a-zA-Z0-9-]+)" with prefix "([a-z0-9_-]*)"$`)
 )
@@ -129,4 +225,12 @@ func confinementOf(description string) (namespace, prefix string, ok bool) {
 		return "", "", false
 	}
 	return match[1], match[2], true
+}
+
+// subjectOf is the same for two rules of ours that are for the same workloads.
+func subjectOf(description string) string {
+	if namespace, _, confines := confinementOf(description); confines {
+		return confinedRuleDescription(namespace, "")
+	}
+	return description
 }

@@ -1,114 +1,78 @@
 package bootstrap
 
 import (
-	"context"
 	"slices"
 	"strings"
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
-const (
-	kindPolicy = "policy"
-	kindRole   = "role"
-	kindToken  = "token"
-)
-
-func newPolicy(name, purpose, rules string) api.ACLPolicy {
-	return api.ACLPolicy{Name: name, Description: marked(purpose), Rules: rules}
+// object is a policy, token, role, auth method or binding rule, in the one form in
+// which they are all compared and written.
+type object struct {
+	kind, name string
+	// key is the same for an object that exists and for the one that is wanted in its place.
+	key string
+	// id is how Consul's API names the object.
+	id     string
+	fields fields
+	put    func(client *api.Client, path string, options *api.WriteOptions) error
+	secret redact.Secret
 }
 
-func reapPolicy() api.ACLPolicy {
-	return newPolicy(reapPolicyName, "consulhook reap", workloadauth.ReapRules)
-}
+// fields are the parts of an object that bootstrap sets, as text.
+type fields map[string]string
 
-func (r *run) findPolicy(ctx context.Context, name string) (*api.ACLPolicy, error) {
-	return find(ctx, r, r.primary, kindPolicy+" "+name, func(client *api.Client, options *api.QueryOptions) (*api.ACLPolicy, *api.QueryMeta, error) {
-		return client.ACL().PolicyReadByName(name, options)
-	})
-}
-
-func (r *run) findRole(ctx context.Context, datacenter, name string) (*api.ACLRole, error) {
-	return find(ctx, r, datacenter, kindRole+" "+name, func(client *api.Client, options *api.QueryOptions) (*api.ACLRole, *api.QueryMeta, error) {
-		return client.ACL().RoleReadByName(name, options)
-	})
-}
-
-func (r *run) findToken(ctx context.Context, accessor string) (*api.ACLToken, error) {
-	return find(ctx, r, r.primary, kindToken+" "+accessor, func(client *api.Client, options *api.QueryOptions) (*api.ACLToken, *api.QueryMeta, error) {
-		return client.ACL().TokenRead(accessor, options)
-	})
-}
-
-func (r *run) ensurePolicy(ctx context.Context, want api.ACLPolicy) error {
-	have, err := r.findPolicy(ctx, want.Name)
-	if err != nil {
+func newObject[T any](kind, name, key, id string, body T, described fields) object {
+	return object{kind: kind, name: name, key: kind + " " + key, id: id, fields: described, put: func(client *api.Client, path string, options *api.WriteOptions) error {
+		_, err := client.Raw().Write(path, body, nil, options)
 		return err
-	}
-	return r.take(ctx, r.planPolicy(have, want))
+	}}
 }
 
-func (r *run) planPolicy(have *api.ACLPolicy, want api.ACLPolicy) []step {
-	if have != nil && !isOurs(have.Description) {
-		r.leaveAlone(kindPolicy, want.Name, "its rules apply in place of the usual ones")
-		return nil
+// objects lists each object after those that it refers to.
+func (s state) objects() (all []object) {
+	for _, name := range sortedKeys(s.policies) {
+		p := s.policies[name]
+		all = append(all, newObject(kindPolicy, name, name, p.ID, p, fields{"description": p.Description, "rules": p.Rules, "datacenters": lines(p.Datacenters)}))
 	}
-	return stepsFor(r.primary, kindPolicy, want.Name, policyFields(have), policyFields(&want), func(client *api.Client, options *api.WriteOptions) (err error) {
-		if have == nil {
-			_, _, err = client.ACL().PolicyCreate(&want, options)
-		} else {
-			want.ID = have.ID
-			_, _, err = client.ACL().PolicyUpdate(&want, options)
+	for _, name := range sortedKeys(s.tokens) {
+		// Deletions go backwards through this list, and must take the oldest token first.
+		for _, t := range slices.Backward(s.tokens[name]) {
+			// A token has all that a role has.
+			described := roleFields(&api.ACLRole{
+				Description: t.Description, Policies: t.Policies, TemplatedPolicies: t.TemplatedPolicies,
+				ServiceIdentities: t.ServiceIdentities, NodeIdentities: t.NodeIdentities,
+			})
+			described["accessor ID"], described["roles"] = t.AccessorID, lines(linkNames(t.Roles))
+			token := newObject(kindToken, name, t.AccessorID, t.AccessorID, t, described)
+			token.secret = redact.NewSecret(t.SecretID)
+			all = append(all, token)
 		}
-		return err
-	})
-}
-
-// planRole plans a role that has one policy, and nothing else.
-func (r *run) planRole(have *api.ACLRole, name, description, policy string) []step {
-	want := api.ACLRole{Name: name, Description: description, Policies: []*api.ACLLink{{Name: policy}}}
-	return stepsFor(r.primary, kindRole, name, roleFields(have), roleFields(&want), func(client *api.Client, options *api.WriteOptions) (err error) {
-		if have == nil {
-			_, _, err = client.ACL().RoleCreate(&want, options)
-		} else {
-			want.ID = have.ID
-			_, _, err = client.ACL().RoleUpdate(&want, options)
-		}
-		return err
-	})
-}
-
-func policyFields(policy *api.ACLPolicy) fields {
-	if policy == nil {
-		return nil
 	}
-	return fields{"description": policy.Description, "rules": policy.Rules, "datacenters": lines(policy.Datacenters)}
+	for _, name := range sortedKeys(s.roles) {
+		all = append(all, newObject(kindRole, name, name, s.roles[name].ID, s.roles[name], roleFields(s.roles[name])))
+	}
+	for _, name := range sortedKeys(s.methods) {
+		all = append(all, newObject(kindMethod, name, name, name, s.methods[name], s.methods[name].fields()))
+		seen := map[string]bool{}
+		for _, rule := range s.methods[name].rules {
+			key := subjectOf(rule.Description)
+			if !isOurs(rule.Description) || seen[key] {
+				key = rule.ID
+			}
+			seen[key] = true
+			all = append(all, newObject(kindRule, name+": "+strings.TrimPrefix(rule.Description, marked("")), name+" "+key, rule.ID, rule,
+				fields{"description": rule.Description, "selector": rule.Selector, "binding": string(rule.BindType) + " " + rule.BindName}))
+		}
+	}
+	return all
 }
 
 func roleFields(role *api.ACLRole) fields {
-	if role == nil {
-		return nil
-	}
-	return fields{
-		"description": role.Description,
-		"policies":    lines(slices.Concat(linkNames(role.Policies), templateNames(role))),
-		"identities":  lines(identityNames(role)),
-	}
-}
-
-func tokenFields(token *api.ACLToken) fields {
-	if token == nil {
-		return nil
-	}
-	// A token has all that a role has.
-	described := roleFields(&api.ACLRole{
-		Description: token.Description, Policies: token.Policies, TemplatedPolicies: token.TemplatedPolicies,
-		ServiceIdentities: token.ServiceIdentities, NodeIdentities: token.NodeIdentities,
-	})
-	described["accessor ID"], described["roles"] = token.AccessorID, lines(linkNames(token.Roles))
-	return described
+	return fields{"description": role.Description, "policies": lines(linkNames(role.Policies)), "identities": lines(identityNames(role))}
 }
 
 // linkNames are in lower case, as Consul ignores the case of these names.
@@ -116,12 +80,10 @@ func linkNames(links []*api.ACLLink) []string {
 	return mapped(links, func(link *api.ACLLink) string { return strings.ToLower(link.Name) })
 }
 
-func templateNames(role *api.ACLRole) []string {
-	return mapped(role.TemplatedPolicies, func(policy *api.ACLTemplatedPolicy) string { return "templated policy " + policy.TemplateName })
-}
-
+// identityNames names all that a role grants besides its policies.
 func identityNames(role *api.ACLRole) []string {
 	return slices.Concat(
+		mapped(role.TemplatedPolicies, func(policy *api.ACLTemplatedPolicy) string { return "templated policy " + policy.TemplateName }),
 		mapped(role.ServiceIdentities, func(identity *api.ACLServiceIdentity) string { return "service identity " + identity.ServiceName }),
 		mapped(role.NodeIdentities, func(identity *api.ACLNodeIdentity) string { return "node identity " + identity.NodeName }))
 }

@@ -36,9 +36,10 @@ type Options struct {
 	// Nomad is nil if the operator gave no address for Nomad's API. It is only read.
 	Nomad  *nomadapi.Config
 	Logger hclog.Logger
-	// Narrowing is called with a sentence for each running workload that loses
-	// access, before the first write that takes it away.
-	Narrowing func(warning string)
+	// Losing is called with a sentence for each workload that would lose access, before
+	// any write that takes it away. The run then stops, unless AllowLoss is set.
+	Losing    func(loss string)
+	AllowLoss bool
 
 	SecretFile string
 	// Recipients are the age or SSH public keys to which SecretFile is encrypted.
@@ -68,12 +69,16 @@ type Options struct {
 	Namespaces   []string
 	// KVPrefixes are added to those that each namespace's tasks may read, and DropKVPrefixes are removed.
 	KVPrefixes, DropKVPrefixes map[string][]string
+	// JobKeys, as "NAMESPACE/JOB", get keys of their own, and DropJobKeys lose them.
+	JobKeys, DropJobKeys []string
 	// ConfineServices limits each namespace to service names that begin with its
 	// entry in ServicePrefixes, its earlier prefix, or else its own name and a dash.
 	ConfineServices bool
 	ServicePrefixes map[string]string
 	// LiftConfinement undoes an earlier run's ConfineServices, which otherwise lasts.
 	LiftConfinement bool
+	// TokenTTL, unless nil, is the MaxTokenTTL of the auth method. With 0, its tokens do not expire.
+	TokenTTL *time.Duration
 	// ExecTokenTTL, unless 0, is the MaxTokenTTL of [workloadauth.Nomad.ExecMethod].
 	ExecTokenTTL time.Duration
 
@@ -88,6 +93,22 @@ func (o Options) Trusts() bool { return o.JWKSURL != "" || o.CopyKeys }
 func (o Options) setsUpAll() bool { return len(o.Only) == 0 }
 
 func (o Options) setsUp(part string) bool { return o.setsUpAll() || slices.Contains(o.Only, part) }
+
+func (o Options) changesAccess() bool {
+	return len(o.Namespaces)+len(o.KVPrefixes)+len(o.DropKVPrefixes)+len(o.JobKeys)+len(o.DropJobKeys) > 0 ||
+		o.ConfineServices || o.LiftConfinement || o.TokenTTL != nil || o.ExecTokenTTL != 0
+}
+
+// setsUpAccess reports whether the run concerns roles and binding rules.
+func (o Options) setsUpAccess() bool {
+	return slices.Contains(o.Only, PartAuthMethods) || o.setsUpAll() && (o.Trusts() || o.changesAccess())
+}
+
+func (o Options) setsUpMethods() bool { return o.setsUpAccess() || o.Trusts() }
+
+func (o Options) methodNames() []string {
+	return []string{string(o.cluster()), o.cluster().ExecMethod()}
+}
 
 func (o Options) cluster() workloadauth.Nomad {
 	return cmp.Or(workloadauth.Nomad(o.AuthMethod), workloadauth.DefaultNomad)
@@ -112,7 +133,6 @@ func (o Options) Validate() error {
 }
 
 func (o Options) checkOnly() error {
-	forMethods := o.setsUp(PartAuthMethods) || o.setsUp(PartKeys)
 	switch unknown := without(o.Only, []string{PartAuthMethods, PartKeys, PartReapPolicy}); {
 	case o.setsUpAll():
 		return nil
@@ -120,9 +140,11 @@ func (o Options) checkOnly() error {
 		return fmt.Errorf("--only takes %s, %s or %s, not %q", PartAuthMethods, PartKeys, PartReapPolicy, unknown[0])
 	case len(o.Agents)+len(o.Rotate)+len(o.Retire) > 0 || o.ProxyListen != "":
 		return errors.New("--only makes no token, so it cannot go with --agent, --rotate, --retire or --proxy-listen")
-	case forMethods && !o.Trusts():
-		return errors.New("--only auth-methods and --only keys need --jwks-url or --copy-keys")
-	case !forMethods && o.Trusts():
+	case o.setsUp(PartKeys) && !o.Trusts():
+		return errors.New("--only keys needs --jwks-url or --copy-keys")
+	case !o.setsUpAccess() && o.changesAccess():
+		return errors.New("the options for namespaces, jobs, services and TTLs need --only auth-methods, or no --only")
+	case !o.setsUpAccess() && !o.setsUp(PartKeys) && o.Trusts():
 		return errors.New("--only reap-policy sets up no auth method, so it cannot go with --jwks-url or --copy-keys")
 	}
 	return nil
@@ -149,7 +171,7 @@ func (o Options) checkPaths() error {
 	if strings.HasPrefix(outDir+string(filepath.Separator), secret+string(filepath.Separator)) {
 		return errors.New("--secret-file names a file, so --out-dir cannot be it or lie in it")
 	}
-	for _, name := range append(mapped(o.wantedTokens(), tokenSpec.file), nomadConfigFile, clientToken+".hcl", serverToken+".hcl", proxyEnvFile) {
+	for _, name := range append(mapped(o.tokenSpecs(), tokenSpec.file), nomadConfigFile, clientToken+".hcl", serverToken+".hcl", proxyEnvFile) {
 		if strings.EqualFold(secret, filepath.Join(outDir, name)) {
 			return fmt.Errorf("--secret-file cannot be %s, which is written in --out-dir", name)
 		}
@@ -158,7 +180,7 @@ func (o Options) checkPaths() error {
 }
 
 func (o Options) checkRotation() error {
-	known := append(mapped(o.wantedTokens(), func(token tokenSpec) string { return token.name }), managementToken)
+	known := append(mapped(o.tokenSpecs(), func(token tokenSpec) string { return token.name }), managementToken)
 	// The error leaves out the value, since a user may give a token's secret by
 	// mistake.
 	if len(without(slices.Concat(o.Rotate, o.Retire), known)) > 0 {
@@ -213,19 +235,30 @@ func (o Options) checkKeys() error {
 }
 
 func (o Options) checkAccess() error {
-	asked := len(o.Namespaces)+len(o.KVPrefixes)+len(o.DropKVPrefixes) > 0 || o.ConfineServices || o.LiftConfinement || o.ExecTokenTTL != 0
-	if asked && (!o.Trusts() || !o.setsUp(PartAuthMethods)) {
-		return errors.New("--nomad-namespace, --kv-prefix, --drop-kv-prefix, --confine-services, --service-prefix and --exec-token-ttl need --jwks-url or --copy-keys, and cannot go with --only keys")
+	for _, name := range slices.Concat(o.JobKeys, o.DropJobKeys) {
+		j := jobOf(o.cluster(), name)
+		if !namespaceName.MatchString(j.namespace) || j.kvPrefix() == "" || !isOneLine(j.id) || strings.Contains(j.id, " ") || len(name) > maxKVPrefixBytes {
+			return fmt.Errorf(`%.80q must be NAMESPACE/JOB, such as default/shop, in up to %d bytes. The job's ID can have no "/" or space; for a dispatched or periodic job, name its parent`, name, maxKVPrefixBytes)
+		}
+		if slices.Contains(o.JobKeys, name) && slices.Contains(o.DropJobKeys, name) {
+			return fmt.Errorf("the keys of job %q are both added and dropped", name)
+		}
 	}
 	for namespace, prefixes := range o.KVPrefixes {
 		for _, prefix := range prefixes {
 			if !isOneLine(prefix) || strings.HasPrefix(prefix, "/") || len(prefix) > maxKVPrefixBytes {
 				return fmt.Errorf(`the KV prefix %.80q must be up to %d bytes of text on one line, with no "/" at its start and no space at either end`, prefix, maxKVPrefixBytes)
 			}
+			if strings.Contains(prefix, "${") {
+				return fmt.Errorf("Consul replaces no variable in a policy, so the KV prefix %q would grant just that text; to give a job keys of its own, use --job-keys NAMESPACE/JOB", prefix)
+			}
 			if slices.Contains(o.DropKVPrefixes[namespace], prefix) {
 				return fmt.Errorf("the KV prefix %q of namespace %q is both added and dropped", prefix, namespace)
 			}
 		}
+	}
+	if o.TokenTTL != nil && *o.TokenTTL != 0 && *o.TokenTTL < time.Minute {
+		return fmt.Errorf("--token-ttl %s is below Consul's minimum of 1m; 0 turns it off", o.TokenTTL)
 	}
 	if o.ExecTokenTTL != 0 && o.ExecTokenTTL < time.Minute {
 		return fmt.Errorf("--exec-token-ttl %s is below Consul's minimum of 1m", o.ExecTokenTTL)

@@ -36,10 +36,10 @@ const proxyEnvHeader = `# ` + mark + `, which keeps the variables and flags that
 
 `
 
-// ensureProxyEnv writes the proxy's settings, and returns them. The settings
+// wantProxyEnv wants the proxy's settings, and returns them. The settings
 // persist: a run without --proxy-listen changes only the token in them. With no
 // proxy, it returns nil.
-func (r *run) ensureProxyEnv(secret redact.Secret) (envFile, error) {
+func (r *run) wantProxyEnv(secret redact.Secret) (envFile, error) {
 	path := filepath.Join(r.OutDir, proxyEnvFile)
 	text, err := textfile.Read(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -59,7 +59,7 @@ func (r *run) ensureProxyEnv(secret redact.Secret) (envFile, error) {
 	}
 	env.set(envToken, secret.Reveal())
 	r.Outputs["proxy_env_file"] = path
-	return env, r.ensureSettings(path, lines(env)+"\n", "set "+envToken+" in it to the content of "+clientToken+".token")
+	return env, r.wantSettings(path, lines(env)+"\n", "set "+envToken+" in it to the content of "+clientToken+".token")
 }
 
 // ownFlags matches the flags that configureProxy sets, with their values.

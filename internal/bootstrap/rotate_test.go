@@ -143,7 +143,7 @@ func TestSeveralNomadsStayApart(t *testing.T) {
 	must.Eq(t, "nomad-b_default_tasks", outputs["role_default"])
 	must.StrContains(t, second.out(t, "nomad.hcl"), `service_auth_method = "nomad-b"`)
 
-	for _, key := range []string{"default/key", "b-default/key", "nomad-b_default/key", "shared/key", `odd "${x}/key`} {
+	for _, key := range []string{"default/key", "b-default/key", "nomad-b_default/key", "shared/key", `odd "$x}/key`} {
 		_, err := consul.Client.KV().Put(&api.KVPair{Key: key}, nil)
 		must.NoError(t, err)
 	}
@@ -157,19 +157,19 @@ func TestSeveralNomadsStayApart(t *testing.T) {
 	must.Eq(t, []string{"nomad-b_default/key"}, visible("nomad-b-exec"))
 
 	// Further KV prefixes add up, and last until they are dropped.
-	for _, prefix := range []string{"shared/", `odd "${x}/`} {
+	for _, prefix := range []string{"shared/", `odd "$x}/`} {
 		second.KVPrefixes = map[string][]string{"default": {prefix}}
 		second.mustRun(t)
 		must.SliceEmpty(t, second.losses)
 	}
 	second.KVPrefixes = nil
 	second.mustRest(t)
-	must.Eq(t, []string{"nomad-b_default/key", `odd "${x}/key`, "shared/key"}, visible("nomad-b"))
+	must.Eq(t, []string{"nomad-b_default/key", `odd "$x}/key`, "shared/key"}, visible("nomad-b"))
 	must.Eq(t, []string{"default/key"}, visible(workloads))
 	second.DropKVPrefixes = map[string][]string{"default": {"shared/"}}
-	second.mustRun(t)
-	must.StrContains(t, lines(second.losses), `narrows role "nomad-b_default_tasks", and could not check`)
-	must.Eq(t, []string{"nomad-b_default/key", `odd "${x}/key`}, visible("nomad-b"))
+	must.StrContains(t, second.mustStop(t), `narrows role "nomad-b_default_tasks", and could not check`)
+	second.mustRunAtALoss(t)
+	must.Eq(t, []string{"nomad-b_default/key", `odd "$x}/key`}, visible("nomad-b"))
 	second.DropKVPrefixes = map[string][]string{"typo": {"shared/"}}
 	second.mustFail(t, "not among the namespaces")
 	second.DropKVPrefixes = nil

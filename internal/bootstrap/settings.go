@@ -51,29 +51,29 @@ func (r *run) checkOutDirOwner() error {
 	if match := methodInComment.FindStringSubmatch(text); match != nil {
 		owner = workloadauth.Nomad(match[1])
 	}
-	if isOurs(text) && owner != r.cluster() {
+	if r.setsUpAll() && isOurs(text) && owner != r.cluster() {
 		return fmt.Errorf("%s holds the files for auth method %q, and this run is for %q. Nothing was changed.\n"+
 			"Give each Nomad an --out-dir of its own, or add --auth-method %[2]s", r.OutDir, owner, r.cluster())
 	}
 	return nil
 }
 
-func (r *run) ensureNomadConfig() error {
+func (r *run) wantNomadConfig() error {
 	path := filepath.Join(r.OutDir, nomadConfigFile)
 	r.Outputs["nomad_config_file"] = path
-	return r.ensureSettings(path, fmt.Sprintf(nomadConfig, r.cluster(), workloadauth.Audience),
+	return r.wantSettings(path, fmt.Sprintf(nomadConfig, r.cluster(), workloadauth.Audience),
 		"Nomad's consul block needs a service_identity and a task_identity, which a run with another --out-dir would show")
 }
 
-// ensureSettingsOf puts a Nomad agent's token into its settings. From the
+// wantSettingsOf puts a Nomad agent's token into its settings. From the
 // environment, Nomad would leak it into templates, and not give it to Connect tasks.
-func (r *run) ensureSettingsOf(token tokenSpec, secret redact.Secret) error {
+func (r *run) wantSettingsOf(token tokenSpec, secret redact.Secret) error {
 	if token.name != clientToken && token.name != serverToken {
 		return nil
 	}
 	settings := []string{hclSetting("token", secret.Reveal())}
 	if token.name == clientToken {
-		proxy, err := r.ensureProxyEnv(secret)
+		proxy, err := r.wantProxyEnv(secret)
 		if err != nil {
 			return err
 		}
@@ -81,7 +81,7 @@ func (r *run) ensureSettingsOf(token tokenSpec, secret redact.Secret) error {
 	}
 	path := filepath.Join(r.OutDir, token.name+".hcl")
 	r.Outputs[token.key+"_config_file"] = path
-	return r.ensureSettings(path, fmt.Sprintf(agentConfig, strings.Join(settings, "\n  ")),
+	return r.wantSettings(path, fmt.Sprintf(agentConfig, strings.Join(settings, "\n  ")),
 		"set token in Nomad's consul block to the content of "+token.file())
 }
 

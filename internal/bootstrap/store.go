@@ -7,9 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"time"
 	"unicode"
 
 	"github.com/consulhook/consulhook/internal/atomicfile"
@@ -21,9 +19,6 @@ import (
 // accepted. Each has a file of its own, SECRET_FILE.pending-<Consul's address,
 // hashed>-<random>, so that no run overwrites what another has offered.
 const offerInfix = ".pending-"
-
-// answerTime is the longest that a run waits for one answer from Consul.
-const answerTime = 20 * time.Second
 
 const maxSecretBytes = 1024
 
@@ -168,11 +163,3 @@ func (s *secretStore) offerPrefix() string {
 func (s *secretStore) newOfferPath() string { return s.offerPrefix() + rand.Text()[:8] }
 
 func (s *secretStore) offeredHere(path string) bool { return strings.HasPrefix(path, s.offerPrefix()) }
-
-// offerInFlight reports whether another run may be about to save Consul's answer.
-func (s *secretStore) offerInFlight() bool {
-	return slices.ContainsFunc(s.offers(), func(path string) bool {
-		info, err := os.Stat(path)
-		return err != nil || time.Since(info.ModTime()) < answerTime
-	})
-}

@@ -1,8 +1,8 @@
 package bootstrap
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/url"
 	"path/filepath"
@@ -30,35 +30,26 @@ const (
 type tokenSpec struct {
 	name string
 	// key begins the names of its entries in [Result.Outputs].
-	key         string
-	description string
+	key string
 	// firstAccessor is its accessor ID until it is rotated.
-	firstAccessor string
-	policy        api.ACLPolicy
+	firstAccessor          string
+	policy, purpose, rules string
+	description            string
 }
 
 func (t tokenSpec) file() string { return t.name + ".token" }
 
-func (o Options) wantedTokens() []tokenSpec {
-	spec := func(name, key string, policy api.ACLPolicy) tokenSpec {
-		return tokenSpec{name, key, policy.Description, accessorOf(policy.Name), policy}
-	}
-	tokens := []tokenSpec{
-		spec(clientToken, "nomad_client", newPolicy(namePrefix+clientToken, "Nomad clients", workloadauth.ClientRules)),
-		spec(serverToken, "nomad_server", newPolicy(namePrefix+serverToken, "Nomad servers", workloadauth.ServerRules)),
+func (o Options) tokenSpecs() (specs []tokenSpec) {
+	add := func(name, key, policy, purpose, rules, owner string) {
+		specs = append(specs, tokenSpec{name, key, accessorOf(namePrefix + policy + owner), namePrefix + policy, purpose, rules, marked(purpose + owner)})
 	}
 	// Each Nomad has tokens of its own, so that one's rotation does not touch another.
-	if o.cluster() != workloadauth.DefaultNomad {
-		for i, token := range tokens {
-			tokens[i].description += ofMethod(o.cluster())
-			tokens[i].firstAccessor = accessorOf(token.policy.Name + ofMethod(o.cluster()))
-		}
-	}
+	add(clientToken, "nomad_client", clientToken, "Nomad clients", workloadauth.ClientRules, ofMethod(o.cluster()))
+	add(serverToken, "nomad_server", serverToken, "Nomad servers", workloadauth.ServerRules, ofMethod(o.cluster()))
 	for _, node := range o.agents() {
-		policy := newPolicy(namePrefix+agentPrefix+slug(node), "Consul agent "+node, workloadauth.AgentRules(node))
-		tokens = append(tokens, spec(agentPrefix+url.QueryEscape(node), "agent_"+node, policy))
+		add(agentPrefix+url.QueryEscape(node), "agent_"+node, agentPrefix+slug(node), "Consul agent "+node, workloadauth.AgentRules(node), "")
 	}
-	return tokens
+	return specs
 }
 
 // agents are those of --agent, and those whose token is rotated or retired.
@@ -73,125 +64,98 @@ func (o Options) agents() []string {
 	return distinct(nodes)
 }
 
-// equipAgents makes all that Nomad's and Consul's agents need before Nomad can start.
-func (r *run) equipAgents(ctx context.Context) error {
+// wantTokens wants all that Nomad's and Consul's agents need before Nomad can start.
+func (r *run) wantTokens(ctx context.Context) error {
 	if err := r.prepareFolder(r.OutDir); err != nil {
 		return err
 	}
-	specs := r.wantedTokens()
-	generations, err := r.findGenerations(ctx, specs)
-	if err != nil {
-		return err
-	}
-	for _, spec := range specs {
-		if err := r.equip(ctx, spec, generations[spec.name]); err != nil {
+	for _, spec := range r.tokenSpecs() {
+		if err := r.wantToken(spec); err != nil {
 			return err
 		}
 	}
-	return r.ensureNomadConfig()
+	return errors.Join(r.wantNomadConfig(), r.wantManagementToken(ctx))
 }
 
-// generations are the tokens that Consul holds for one [tokenSpec], oldest first.
-// The last is the current one, and any others wait for --retire.
-type generations []*api.ACLToken
-
-func (g generations) current() *api.ACLToken {
-	if len(g) == 0 {
-		return nil
-	}
-	return g[len(g)-1]
-}
-
-func (g generations) older() generations { return g[:max(len(g)-1, 0)] }
-
-// olderIn reports whether a file holds one of the older tokens, as it does after
-// a rotation that was interrupted or was run with another folder.
-func (g generations) olderIn(path string) bool {
-	held, _ := textfile.Read(path)
-	return slices.ContainsFunc(g.older(), func(token *api.ACLToken) bool { return token.SecretID == strings.TrimSpace(held) })
-}
-
-// findGenerations also refuses a rotation or a retirement that must be a mistake.
-func (r *run) findGenerations(ctx context.Context, specs []tokenSpec) (map[string]generations, error) {
-	// A list by policy would miss a token whose policy was deleted or unlinked.
-	all, err := find(ctx, r, r.primary, "the list of tokens", func(client *api.Client, options *api.QueryOptions) ([]*api.ACLTokenListEntry, *api.QueryMeta, error) {
-		return client.ACL().TokenList(options)
-	})
-	if err != nil {
-		return nil, err
-	}
-	slices.SortFunc(all, func(a, b *api.ACLTokenListEntry) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
-	accessors := map[string][]string{}
-	for _, entry := range all {
-		accessors[lineageOf(entry.AccessorID)] = append(accessors[lineageOf(entry.AccessorID)], entry.AccessorID)
-	}
-	found := map[string]generations{}
-	for _, spec := range specs {
-		for _, accessor := range accessors[lineageOf(spec.firstAccessor)] {
-			token, err := r.findToken(ctx, accessor)
-			if err != nil {
-				return nil, err
-			}
-			if token != nil {
-				found[spec.name] = append(found[spec.name], token)
-			}
-		}
-		path := filepath.Join(r.OutDir, spec.file())
-		switch {
-		case found[spec.name] == nil && slices.Contains(slices.Concat(r.Rotate, r.Retire), spec.name):
-			return nil, fmt.Errorf("Consul has no token %q to rotate or retire; check the name, and --auth-method", spec.name)
-		case slices.Contains(r.Retire, spec.name) && found[spec.name].olderIn(path):
-			return nil, fmt.Errorf("%s still holds the old token, so the agents may not have the new one yet. Nothing was deleted.\n"+
-				"Run this command without --retire, give the agents the new files, and then retire the old token", path)
-		}
-	}
-	return found, nil
-}
-
-// equip makes a token and its files. A token that was deleted comes back with a
+// wantToken wants a token and its files. A token that was deleted comes back with a
 // new secret, since deleting it is how a leaked one is revoked.
-func (r *run) equip(ctx context.Context, spec tokenSpec, tokens generations) error {
-	if err := r.ensurePolicy(ctx, spec.policy); err != nil {
-		return err
-	}
-	path, have, old := filepath.Join(r.OutDir, spec.file()), tokens.current(), tokens.older()
-	want := api.ACLToken{AccessorID: spec.firstAccessor, Description: spec.description, Policies: []*api.ACLLink{{Name: spec.policy.Name}}}
-	if slices.Contains(r.Rotate, spec.name) && !tokens.olderIn(path) {
-		want.AccessorID, have, old = nextAccessor(have.AccessorID), nil, tokens
-	} else if have != nil {
+func (r *run) wantToken(spec tokenSpec) error {
+	path, old := filepath.Join(r.OutDir, spec.file()), r.have.tokens[spec.policy]
+	held, _ := textfile.Read(path)
+	// The file holds an older token after a rotation that was interrupted, or was run with another folder.
+	fileIsBehind := slices.ContainsFunc(old[:max(len(old)-1, 0)], func(token *api.ACLToken) bool { return token.SecretID == strings.TrimSpace(held) })
+	want := &api.ACLToken{AccessorID: spec.firstAccessor, SecretID: uuid.NewString(), Description: spec.description, Policies: []*api.ACLLink{{Name: spec.policy}}}
+	switch {
+	case len(old) == 0 && slices.Contains(slices.Concat(r.Rotate, r.Retire), spec.name):
+		return fmt.Errorf("Consul has no token %q to rotate or retire; check the name, and --auth-method", spec.name)
+	case fileIsBehind && slices.Contains(r.Retire, spec.name):
+		return fmt.Errorf("%s still holds the old token, so the agents may not have the new one yet. Nothing was deleted.\n"+
+			"Run this command without --retire, give the agents the new files, and then retire the old token", path)
+	case !fileIsBehind && slices.Contains(r.Rotate, spec.name):
+		want.AccessorID = nextAccessor(old[len(old)-1].AccessorID)
+	case len(old) > 0:
 		// These cannot be changed, and Consul refuses an update that tries.
-		want.AccessorID, want.Local, want.ExpirationTime = have.AccessorID, have.Local, have.ExpirationTime
+		have := old[len(old)-1]
+		want.AccessorID, want.SecretID, want.Local, want.ExpirationTime, old = have.AccessorID, have.SecretID, have.Local, have.ExpirationTime, old[:len(old)-1]
 	}
-	secret, err := r.ensureToken(ctx, spec.policy.Name, have, want)
-	if err != nil {
-		return err
+	if uuid.Validate(want.SecretID) != nil {
+		return fmt.Errorf("Consul did not show the secret of token %q to this run's token: %w", spec.policy, errNotManagement)
 	}
+	r.wantPolicy(spec.policy, spec.purpose, spec.rules)
+	r.want.tokens[spec.policy] = append(r.unretired(spec.name, old), want)
 	r.Outputs[spec.key+"_accessor_id"], r.Outputs[spec.key+"_token_file"] = want.AccessorID, path
 	// The token file comes last, so it holds the new token only once the settings do.
-	if err := r.ensureSettingsOf(spec, secret); err != nil {
-		return err
-	}
-	if err := r.ensureTokenFile(path, secret); err != nil {
-		return err
-	}
-	return r.retireIfAsked(ctx, spec.name, spec.policy.Name, old)
+	secret := redact.NewSecret(want.SecretID)
+	return errors.Join(r.wantSettingsOf(spec, secret), r.wantTokenFile(path, secret))
 }
 
-// ensureToken returns no secret in a dry run that would create the token.
-func (r *run) ensureToken(ctx context.Context, name string, have *api.ACLToken, want api.ACLToken) (redact.Secret, error) {
-	err := r.take(ctx, stepsFor(r.primary, kindToken, name, tokenFields(have), tokenFields(&want), func(client *api.Client, options *api.WriteOptions) (err error) {
-		if have == nil {
-			have, _, err = client.ACL().TokenCreate(&want, options)
-		} else {
-			_, _, err = client.ACL().TokenUpdate(&want, options)
+// unretired returns the replaced tokens that stay valid: all of them, or with --retire none.
+func (r *run) unretired(name string, old []*api.ACLToken) []*api.ACLToken {
+	switch {
+	case !slices.Contains(r.Retire, name):
+		for _, token := range old {
+			r.warn("the old token %s (accessor ID %s) is still valid; once all its users have the new one, delete it with --retire %[1]s", name, token.AccessorID)
 		}
-		return err
-	}))
-	if err != nil || have == nil {
-		return redact.Secret{}, err
+		return slices.Clone(old)
+	case len(old) == 0:
+		r.warn("there is no old token %s to retire; --retire deletes only a token that --rotate has replaced", name)
+	default:
+		r.warn("services that were registered with the old token %s must be registered again, or their health in the catalog stops changing; "+
+			"for a service that Nomad registered, run `consul services deregister -id ID` on its node, and Nomad registers it again", name)
 	}
-	if uuid.Validate(have.SecretID) != nil {
-		return redact.Secret{}, fmt.Errorf("Consul did not show the secret of token %q to this run's token: %w", name, errNotManagement)
+	return nil
+}
+
+// wantManagementToken rotates or retires the management token, if asked. A new one
+// has the rights of the present one, and an accessor ID that derives from the present
+// one's. So if a run was cut off before it saved the secret, the next run finds it.
+func (r *run) wantManagementToken(ctx context.Context) error {
+	present, all := r.management, r.have.tokens[managementToken]
+	at := slices.IndexFunc(all, func(token *api.ACLToken) bool { return token.AccessorID == present.AccessorID })
+	switch rotates := slices.Contains(r.Rotate, managementToken); {
+	case rotates && (at < 0 || present.Local && r.primary != ""):
+		return errors.New("the management token is local to this secondary datacenter, so it cannot be rotated; use a global one")
+	case at < 0:
+		return nil
+	case !rotates:
+		r.want.tokens[managementToken] = append(r.unretired(managementToken, all[:at]), all[at:]...)
+		return nil
 	}
-	return redact.NewSecret(have.SecretID), nil
+	want := &api.ACLToken{
+		AccessorID: successorOf(present.AccessorID), SecretID: uuid.NewString(), Description: successorDescription(present.AccessorID),
+		Policies: present.Policies, Roles: present.Roles, Local: present.Local,
+	}
+	if last := all[len(all)-1]; last.AccessorID == want.AccessorID {
+		want.SecretID = last.SecretID
+	}
+	r.want.tokens[managementToken], r.Outputs["management_accessor_id"] = append(r.unretired(managementToken, all[:at+1]), want), want.AccessorID
+	r.fileSteps = append(r.fileSteps, step{Change{Update, kindSecretFile, r.store.path, "it holds the new token: back it up", nil}, func() error {
+		// The old secret is overwritten only by one that is seen to work here.
+		secret := redact.NewSecret(want.SecretID)
+		if err := r.awaitUse(ctx, secret); err != nil {
+			return err
+		}
+		return r.store.write(r.store.path, secret)
+	}})
+	return nil
 }

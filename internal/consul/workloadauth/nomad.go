@@ -53,3 +53,12 @@ func (n Nomad) TaskRule(method string) *api.ACLBindingRule {
 		BindName:   n.TaskRole("${value.nomad_namespace}"),
 	}
 }
+
+// JobRule gives a role to the tasks of one job. For a dispatched or periodic job,
+// Nomad signs the ID of its parent, so the rule covers those children too.
+func JobRule(method, namespace, job, role string) *api.ACLBindingRule {
+	rule := TaskRule(method)
+	rule.Selector += " and value.nomad_namespace == " + QuoteSelector(namespace) + " and value.nomad_job_id == " + QuoteSelector(job)
+	rule.BindName = role
+	return rule
+}

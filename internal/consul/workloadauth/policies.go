@@ -30,16 +30,23 @@ service_prefix "" { policy = "read" }
 `, QuoteHCL(node))
 }
 
-// TaskPolicyRules let tasks read the catalog, the keys of their namespace, and
-// the keys under any further prefixes.
-func (n Nomad) TaskPolicyRules(namespace string, moreKVPrefixes ...string) string {
-	var rules strings.Builder
-	for _, prefix := range append([]string{n.KVPrefix(namespace)}, moreKVPrefixes...) {
-		fmt.Fprintf(&rules, "key_prefix %s { policy = \"read\" }\n", QuoteHCL(prefix))
-	}
-	return rules.String() + `node_prefix "" { policy = "read" }
+// CatalogRules let a task read the catalog.
+const CatalogRules = `node_prefix "" { policy = "read" }
 service_prefix "" { policy = "read" }
 `
+
+// KeyRules let a task read the keys under each prefix.
+func KeyRules(prefixes ...string) string {
+	var rules strings.Builder
+	for _, prefix := range prefixes {
+		fmt.Fprintf(&rules, "key_prefix %s { policy = \"read\" }\n", QuoteHCL(prefix))
+	}
+	return rules.String()
+}
+
+// TaskPolicyRules are what the tasks of a namespace get by default.
+func (n Nomad) TaskPolicyRules(namespace string) string {
+	return KeyRules(n.KVPrefix(namespace)) + CatalogRules
 }
 
 // QuoteHCL makes an HCL string of any text. It also escapes "$", since HCL reads
