@@ -45,7 +45,8 @@ func (w Workload) String() string { return fmt.Sprintf("%s %q of group %q", w.Ki
 // Find returns the job's workloads that go past the proxy, in the job's order. The
 // job must be as Nomad's servers store it, with Connect's tasks and the implicit
 // identities; submit.Register makes a job file so. What a program does without
-// its job showing it cannot be found.
+// its job showing it cannot be found. It takes the address in Nomad's consul block
+// to be the proxy's, so it never lists templates or script checks.
 func Find(job *api.Job, node Node) (found []Workload) {
 	for _, group := range job.TaskGroups {
 		found = append(found, InGroup(group, node)...)
