@@ -76,7 +76,7 @@ func (c *Client) Authorize(ctx context.Context, asked ...Permission) (allowed, d
 	var answers []struct{ Allow bool }
 	err = c.Retry(ctx, func() error {
 		return c.send(withEdit(ctx, func(r *http.Request) { r.Method = http.MethodPost }), func(ctx context.Context, client *api.Client) error {
-			_, err := client.Raw().Write("/v1/internal/acl/authorize", questions, &answers, (&api.WriteOptions{Token: c.token.Reveal()}).WithContext(ctx))
+			_, err := client.Raw().Write("/v1/internal/acl/authorize", questions, &answers, (&api.WriteOptions{Token: c.token.Reveal(), Datacenter: c.datacenter}).WithContext(ctx))
 			return err
 		})
 	})

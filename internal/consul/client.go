@@ -33,6 +33,8 @@ type Client struct {
 	token redact.Secret
 	// home is the configured namespace. other is set by [Client.In].
 	home, other string
+	// datacenter is set by [Client.InDatacenter].
+	datacenter string
 }
 
 // New returns a client. It makes no request.
@@ -85,6 +87,13 @@ func (c *Client) As(token redact.Secret) *Client {
 	return &other
 }
 
+// InDatacenter returns a client whose requests go to the servers of a datacenter.
+func (c *Client) InDatacenter(datacenter string) *Client {
+	other := *c
+	other.datacenter = datacenter
+	return &other
+}
+
 // Once returns a client that never repeats a request.
 func (c *Client) Once() *Client {
 	other := *c
@@ -126,7 +135,7 @@ func (c *Client) hasToken() bool {
 // whether the change is still needed.
 func (c *Client) Write(ctx context.Context, call func(*api.Client, *api.WriteOptions) error) error {
 	return c.send(ctx, func(ctx context.Context, client *api.Client) error {
-		return call(client, (&api.WriteOptions{Token: c.token.Reveal(), Namespace: c.other}).WithContext(ctx))
+		return call(client, (&api.WriteOptions{Token: c.token.Reveal(), Namespace: c.other, Datacenter: c.datacenter}).WithContext(ctx))
 	})
 }
 
@@ -136,7 +145,7 @@ func Read[T any](ctx context.Context, c *Client, call func(*api.Client, *api.Que
 	var meta *api.QueryMeta
 	err = c.Retry(ctx, func() error {
 		return c.send(ctx, func(ctx context.Context, client *api.Client) (err error) {
-			result, meta, err = call(client, (&api.QueryOptions{Token: c.token.Reveal(), Namespace: c.other, RequireConsistent: true}).WithContext(ctx))
+			result, meta, err = call(client, (&api.QueryOptions{Token: c.token.Reveal(), Namespace: c.other, Datacenter: c.datacenter, RequireConsistent: true}).WithContext(ctx))
 			return err
 		})
 	})

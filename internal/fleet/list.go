@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"sync"
@@ -30,20 +31,17 @@ func List(ctx context.Context, c *consul.Client, n *nomad.Client) ([]Node, error
 	if err != nil {
 		return nil, err
 	}
-	if err := checkView(ctx, c); err != nil {
-		return nil, err
-	}
-	s := search{consul: c, nodes: make(map[string]*Node, len(clients))}
+	found := make(byService, len(clients))
 	for _, client := range clients {
-		s.nodes[serviceID(client.ID)] = &Node{ID: client.ID, Name: client.Name, State: Absent, Problems: []string{}}
+		found[serviceID(client.ID)] = Node{ID: client.ID, Name: client.Name, State: Absent, Problems: []string{}}
 	}
-	if err := s.everywhere(ctx); err != nil {
+	if err := found.search(ctx, c); err != nil {
 		return nil, err
 	}
-	nodes := make([]Node, 0, len(s.nodes))
-	for _, node := range s.nodes {
-		nodes = append(nodes, *node)
+	if err := found.searchOtherDatacenters(ctx, c); err != nil {
+		return nil, err
 	}
+	nodes := slices.AppendSeq([]Node{}, maps.Values(found))
 	slices.SortFunc(nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID)) })
 	return nodes, nil
 }
@@ -79,62 +77,64 @@ func checkView(ctx context.Context, c *consul.Client) error {
 	return lacks
 }
 
-// search fills in nodes, which are keyed by their service ID, from Consul's entries.
-type search struct {
-	consul *consul.Client
-	nodes  map[string]*Node
-}
+// byService holds nodes by the ID that their entry would have.
+type byService map[string]Node
 
-func (s search) absent() (nodes []*Node) {
-	for _, node := range s.nodes {
+func (nodes byService) absent() (ids []string) {
+	for id, node := range nodes {
 		if node.State == Absent {
-			nodes = append(nodes, node)
+			ids = append(ids, id)
 		}
 	}
-	return nodes
+	return ids
 }
 
-// everywhere asks other datacenters only about nodes that the agent's own does not have.
-func (s search) everywhere(ctx context.Context) error {
-	if err := s.in(ctx, ""); err != nil || len(s.absent()) == 0 {
-		return err
+// searchOtherDatacenters looks for the absent nodes. A datacenter that cannot be
+// read may have nothing to do with this Nomad, so it is those nodes' problem only.
+func (nodes byService) searchOtherDatacenters(ctx context.Context, c *consul.Client) error {
+	if len(nodes.absent()) == 0 {
+		return nil
 	}
-	datacenters, err := consul.Get[[]string](ctx, s.consul, "/v1/catalog/datacenters")
+	datacenters, err := consul.Get[[]string](ctx, c, "/v1/catalog/datacenters")
 	if err != nil || len(datacenters) < 2 {
-		return s.consul.Explain("listing Consul's datacenters", "", err)
+		return c.Explain("listing Consul's datacenters", "", err)
 	}
-	var failures []string
 	// The nearest comes first, and that is the agent's own.
 	for _, datacenter := range datacenters[1:] {
-		if err := s.in(ctx, datacenter); err != nil {
-			failures = append(failures, fmt.Sprintf("its proxy may be in Consul datacenter %s, which could not be read: %v", datacenter, err))
+		if len(nodes.absent()) == 0 {
+			break
 		}
-	}
-	for _, node := range s.absent() {
-		node.Problems = append(node.Problems, failures...)
+		if err := nodes.search(ctx, c.InDatacenter(datacenter)); err != nil {
+			for _, id := range nodes.absent() {
+				node := nodes[id]
+				node.Problems = append(node.Problems, fmt.Sprintf("its proxy may be in Consul datacenter %s, which could not be read: %v", datacenter, err))
+				nodes[id] = node
+			}
+		}
 	}
 	return context.Cause(ctx)
 }
 
-func (s search) in(ctx context.Context, datacenter string) error {
-	entries, err := consul.Read(ctx, s.consul, func(client *api.Client, options *api.QueryOptions) ([]*api.ServiceEntry, *api.QueryMeta, error) {
-		options.Datacenter = datacenter
+// search fills the nodes in from the entries of one datacenter.
+func (nodes byService) search(ctx context.Context, c *consul.Client) error {
+	if err := checkView(ctx, c); err != nil {
+		return err
+	}
+	entries, err := consul.Read(ctx, c, func(client *api.Client, options *api.QueryOptions) ([]*api.ServiceEntry, *api.QueryMeta, error) {
 		return client.Health().Service(Service, "", false, options)
 	})
 	if err != nil {
-		return s.consul.Explain("listing the proxies", "node:read on every node, and service:read on "+Service, err)
+		return c.Explain("listing the proxies", "node:read on every node, and service:read on "+Service, err)
 	}
-	entries = slices.DeleteFunc(entries, func(entry *api.ServiceEntry) bool { return s.nodes[entry.Service.ID] == nil })
-	works, err := s.workingTokens(ctx, datacenter, entries)
+	entries = slices.DeleteFunc(entries, func(entry *api.ServiceEntry) bool { return nodes[entry.Service.ID].ID == "" })
+	works, err := workingTokens(ctx, c, entries)
 	if err != nil {
 		return err
 	}
 	for _, entry := range entries {
 		// A node that has moved to another Consul agent has left an entry behind, which cannot be healthy.
-		if node := s.nodes[entry.Service.ID]; node.State != Healthy {
-			found := nodeOf(node.ID, entry, works[entry.Service.Meta[metaAccessor]])
-			found.Name = node.Name
-			*node = found
+		if node := nodes[entry.Service.ID]; node.State != Healthy {
+			nodes[entry.Service.ID] = node.with(entry, works[entry.Service.Meta[metaAccessor]])
 		}
 	}
 	return nil
@@ -143,7 +143,7 @@ func (s search) in(ctx context.Context, datacenter string) error {
 var uuid = regexp.MustCompile(`^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$`)
 
 // workingTokens reads each token that the entries name, once.
-func (s search) workingTokens(ctx context.Context, datacenter string, entries []*api.ServiceEntry) (map[string]bool, error) {
+func workingTokens(ctx context.Context, c *consul.Client, entries []*api.ServiceEntry) (map[string]bool, error) {
 	var accessors []string
 	for _, entry := range entries {
 		if accessor := entry.Service.Meta[metaAccessor]; uuid.MatchString(accessor) {
@@ -154,14 +154,13 @@ func (s search) workingTokens(ctx context.Context, datacenter string, entries []
 	var mu sync.Mutex
 	works := map[string]bool{}
 	err := request.ForEach(ctx, slices.Compact(accessors), func(ctx context.Context, accessor string) error {
-		token, err := consul.Read(ctx, s.consul, func(client *api.Client, options *api.QueryOptions) (*api.ACLToken, *api.QueryMeta, error) {
-			options.Datacenter = datacenter
+		token, err := consul.Read(ctx, c, func(client *api.Client, options *api.QueryOptions) (*api.ACLToken, *api.QueryMeta, error) {
 			return client.ACL().TokenRead(accessor, options)
 		})
 		if consultoken.Classify(err) == consultoken.CauseTokenNotFound {
 			return nil
 		} else if err != nil {
-			return s.consul.Explain("reading the node token "+accessor, "acl:read", err)
+			return c.Explain("reading the node token "+accessor, "acl:read", err)
 		}
 		mu.Lock()
 		defer mu.Unlock()

@@ -39,23 +39,23 @@ type Node struct {
 // agentCheck is the check by which Consul's servers watch an agent.
 const agentCheck = "serfHealth"
 
-// nodeOf judges an entry. tokenWorks says whether the token that it names can still change it.
-func nodeOf(nodeID string, entry *api.ServiceEntry, tokenWorks bool) Node {
+// with returns the node as its entry shows it. tokenWorks says whether the token that it names can still change it.
+func (n Node) with(entry *api.ServiceEntry, tokenWorks bool) Node {
 	meta := entry.Service.Meta
-	node := Node{ID: nodeID, State: Unhealthy, Version: meta[metaVersion], Address: meta[metaAddress], GRPCAddress: meta[metaGRPC]}
+	node := Node{ID: n.ID, Name: n.Name, State: Unhealthy, Version: meta[metaVersion], Address: meta[metaAddress], GRPCAddress: meta[metaGRPC]}
 	find := func(id string) *api.HealthCheck {
 		if i := slices.IndexFunc(entry.Checks, func(c *api.HealthCheck) bool { return c.CheckID == id }); i >= 0 {
 			return entry.Checks[i]
 		}
 		return nil
 	}
-	switch agent, own := find(agentCheck), find(checkID(nodeID)); {
+	switch agent, own := find(agentCheck), find(checkID(n.ID)); {
 	case agent == nil || agent.Status != api.HealthPassing:
 		node.Problems = []string{fmt.Sprintf("the Consul agent %s is down or cut off, so the proxy's state is not known", entry.Node.Node)}
 	case !tokenWorks:
 		node.Problems = []string{fmt.Sprintf("the node's Consul token (accessor %s) is gone or has no policy, so the proxy cannot report; give the proxy and Nomad a new one", meta[metaAccessor])}
 	case own == nil || own.Status == api.HealthCritical:
-		node.Problems = []string{fmt.Sprintf("the proxy has stopped reporting; start it, or if it was removed, run `consul services deregister -id=%s` on that node", entry.Service.ID)}
+		node.Problems = []string{fmt.Sprintf("the proxy has stopped reporting; start it, or if it is gone for good, run `consul services deregister -id=%s` on that node", entry.Service.ID)}
 	case own.Status != api.HealthPassing:
 		node.Problems = strings.Split(cmp.Or(own.Notes, own.Output, "the proxy has a problem; run `consulhook status` on that node"), "\n")
 	default:
