@@ -48,6 +48,10 @@ both twice, --grace apart, and removes only what was dead both times. A
 purged job's allocations vanish from Nomad while their tasks still run, so
 --grace must be longer than your longest shutdown.
 
+Nomad calls an allocation lost when only its client is silent. reap keeps such an
+allocation until the Consul agent on its node has failed or left, another client
+has taken the node over, or --lost-after has passed.
+
 The Consul token needs write on acl and on every node and service (read is
 enough for a report). The Nomad token needs read-job on every namespace and
 read on nodes, in every region.`,
@@ -61,8 +65,9 @@ read on nodes, in every region.`,
 	set.BoolVar(&flags.Apply, "apply", false, "remove what is dead, instead of only reporting it")
 	set.DurationVar(&flags.Grace, "grace", 2*time.Minute, "time between the two scans; must be longer than the longest shutdown of any job")
 	set.DurationVar(&flags.ClockMargin, "clock-margin", 10*time.Minute, "allowance for clock differences: a token from unmodified Nomad that is older than an allocation by more than this cannot belong to it")
+	set.DurationVar(&flags.LostAfter, "lost-after", 24*time.Hour, "how long to keep the allocations of a silent Nomad client whose Consul agent is alive; 0 does not wait")
 	set.BoolVar(&flags.SoleCluster, "sole-cluster", false, "state that no other Nomad cluster uses this Consul; needed to remove the tokens of unmodified Nomad before 2.0.5")
-	set.StringSliceVar(&flags.AuthMethods, "auth-method", consul.DefaultAuthMethods(), "examine the tokens of this auth `method` (repeatable)")
+	set.StringSliceVar(&flags.AuthMethods, "auth-method", consul.DefaultAuthMethods(), "examine the tokens of this auth `method`, which must exist (repeatable)")
 	set.IntVar(&flags.MaxDeletes, "max-deletes", 1000, "the most removals in one pass; 0 for no limit")
 	set.Float64Var(&flags.Rate, "rate", 100, "the most removals in one second; 0 for no limit")
 	set.DurationVar(&flags.watch, "watch", 0, "keep running, with this pause between passes")
@@ -78,6 +83,8 @@ func (f *reapFlags) validate(cmd *cobra.Command) error {
 		return usageError("--grace cannot be negative")
 	case f.ClockMargin < 0:
 		return usageError("--clock-margin cannot be negative")
+	case f.LostAfter < 0:
+		return usageError("--lost-after cannot be negative")
 	case f.wait < 0:
 		return usageError("--wait cannot be negative")
 	case f.MaxDeletes < 0:
@@ -103,6 +110,9 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	}
 	if f.ClockMargin < consulLeeway {
 		printWarnings(cmd, []string{fmt.Sprintf("--clock-margin is only %s: if Consul's clock is further behind Nomad's, a running task can lose its token", f.ClockMargin)})
+	}
+	if !cmd.Flags().Changed("auth-method") {
+		f.AuthMethods = nil
 	}
 	f.Logger = newLogger(cmd)
 	// Under a rate limit, many requests wait. One line now and then is enough.

@@ -112,8 +112,8 @@ func TestReap(t *testing.T) {
 			must.StrNotContains(t, p.output(), hidden)
 		}
 
-		p = finish(t, 0, c.env(), "reap", "--apply", "--grace", "1ms", "--auth-method", "nomad-worklaods")
-		must.StrContains(t, p.stderr.String(), "no such auth method")
+		p = finish(t, 1, c.env(), "reap", "--apply", "--grace", "1ms", "--auth-method", "nomad-workloads-exec,nomad-worklaods")
+		must.StrContains(t, p.stderr.String(), `Consul has no auth method "nomad-worklaods"`)
 
 		narrow := c.nomad.NewToken(t, `namespace "default" { policy = "read" }`)
 		p = finish(t, 1, c.env("NOMAD_TOKEN="+narrow), "reap", "--apply", "--sole-cluster", "--grace", "1ms")

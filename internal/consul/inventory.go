@@ -132,16 +132,39 @@ func (c *Client) Instances(ctx context.Context) ([]Instance, error) {
 	return instances, nil
 }
 
-func (c *Client) catalog(ctx context.Context) (instances []Instance, err error) {
-	nodes, err := Read(ctx, c, func(client *api.Client, options *api.QueryOptions) ([]*api.Node, *api.QueryMeta, error) {
-		return client.Catalog().Nodes(options)
-	})
+func (c *Client) nodes(ctx context.Context) ([]*api.Node, error) {
+	nodes, err := Get[[]*api.Node](ctx, c, "/v1/catalog/nodes")
 	// There is always at least a server.
 	if err == nil && len(nodes) == 0 {
 		err = ErrFiltered
 	}
+	return nodes, c.Explain("listing the catalog's nodes", "node:read on every node", err)
+}
+
+// LiveAgents returns the datacenter, and the names of its nodes whose agent has not failed or left.
+func (c *Client) LiveAgents(ctx context.Context) (datacenter string, names []string, err error) {
+	nodes, err := c.nodes(ctx)
 	if err != nil {
-		return nil, c.Explain("listing the catalog's nodes", "node:read on every node", err)
+		return "", nil, err
+	}
+	checks, err := Read(ctx, c, func(client *api.Client, options *api.QueryOptions) (api.HealthChecks, *api.QueryMeta, error) {
+		options.Filter = `CheckID == "serfHealth"`
+		return client.Health().State(api.HealthPassing, options)
+	})
+	// The leader is always alive.
+	if err == nil && len(checks) == 0 {
+		err = ErrFiltered
+	}
+	for _, check := range checks {
+		names = append(names, check.Node)
+	}
+	return nodes[0].Datacenter, names, c.Explain("listing the live agents", "node:read on every node", err)
+}
+
+func (c *Client) catalog(ctx context.Context) (instances []Instance, err error) {
+	nodes, err := c.nodes(ctx)
+	if err != nil {
+		return nil, err
 	}
 	var mu sync.Mutex
 	err = request.ForEach(ctx, nodes, func(ctx context.Context, node *api.Node) error {

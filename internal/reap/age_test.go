@@ -77,10 +77,12 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 	}
 
 	w.run(t, "a role rules out another namespace's allocation", func(t *testing.T, w *world) {
-		report := w.pass(t, Config{})
-		w.expect(t, report, Suspected, "no live allocation in this cluster", leakedInProd)
+		report := w.report(t, Config{})
+		w.expectUnowned(t, report, leakedInProd)
 		must.Eq(t, "prod", itemOf(t, report, leakedInProd).Namespace)
-		must.Eq(t, NameCount{name, 4, 1, 3}, report.Undecided[0])
+		if !w.stockNamesItsNode(t) {
+			must.Eq(t, NameCount{name, 4, 1, 3}, report.Undecided[0])
+		}
 		w.expect(t, w.pass(t, sole), Removed, "no live allocation", leakedInProd)
 	})
 
@@ -115,7 +117,7 @@ func TestStockTokensOfANameThatIsInUse(t *testing.T) {
 	})
 
 	w.run(t, "those older than the live allocation go", func(t *testing.T, w *world) {
-		w.expect(t, w.pass(t, Config{ClockMargin: time.Nanosecond}), Suspected, "--sole-cluster", leakedFirst, leakedSecond)
+		w.expectUnowned(t, w.report(t, Config{ClockMargin: time.Nanosecond}), leakedFirst, leakedSecond)
 		report := w.pass(t, exact)
 		w.expect(t, report, Removed, "older than every live allocation", leakedFirst, leakedSecond)
 		w.expect(t, report, Suspected, live.ID, inUse)

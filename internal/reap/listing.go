@@ -28,19 +28,19 @@ func (r *Reaper) listConsul(ctx context.Context) (l listing, err error) {
 	if err := client.CheckFullView(ctx, deletes...); err != nil {
 		return l, err
 	}
-	if l.methods, err = readAuthMethods(ctx, client, r.config.AuthMethods); err != nil {
+	if l.methods, err = readAuthMethods(ctx, client, r.authMethods()); err != nil {
 		return l, err
 	}
 	// For a misspelt name, Consul lists no tokens and no error.
 	for _, name := range r.config.AuthMethods {
-		if !slices.Contains(consul.DefaultAuthMethods(), name) && !slices.ContainsFunc(l.methods, func(m *authMethod) bool { return m.name == name }) {
-			l.warnings = append(l.warnings, fmt.Sprintf("Consul has no such auth method: %q", name))
+		if !slices.ContainsFunc(l.methods, func(m *authMethod) bool { return m.name == name }) {
+			return l, fmt.Errorf("Consul has no auth method %q; correct --auth-method, or see `consul acl auth-method list`", name)
 		}
 	}
-	if l.Inventory, err = client.Inventory(ctx, r.config.AuthMethods); err != nil {
+	if l.Inventory, err = client.Inventory(ctx, r.authMethods()); err != nil {
 		return l, err
 	}
-	l.addOtherNamespaces(ctx, client, r.config.AuthMethods)
+	l.addOtherNamespaces(ctx, client, r.authMethods())
 	return l, ctx.Err()
 }
 

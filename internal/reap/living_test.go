@@ -273,7 +273,9 @@ func TestOtherClustersAndRegions(t *testing.T) {
 	// A region that the stamp names, and Nomad does not, outweighs the flag.
 	report = w.report(t, Config{SoleCluster: true})
 	w.expect(t, report, Suspected, `region "west"`, living[1])
-	w.expect(t, report, Dead, "--sole-cluster", forgotten[0], forgotten[2])
+	// With the flag, the other cluster's node looks like one whose client this Nomad has forgotten.
+	w.expect(t, report, Suspected, "has forgotten the client there", forgotten[0], forgotten[2])
+	w.expect(t, w.report(t, Config{SoleCluster: true, LostAfter: time.Nanosecond}), Dead, "--sole-cluster", forgotten[0], forgotten[2])
 
 	_, err = w.nomad.Client.Agent().Join(west.SerfAddress)
 	must.NoError(t, err)

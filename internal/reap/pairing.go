@@ -130,7 +130,7 @@ func (e *evidence) checkPair(methods []*judgedMethod, tokens []consul.Token) err
 	next := "start a job that has a Consul service, or run reap where it can fetch the auth method's keys"
 	switch {
 	case chosen == 0:
-		doubts = []string{"Consul has no auth method of the names in --auth-method"}
+		doubts = []string{"Consul has neither of the default auth methods"}
 		next = "give --auth-method the name that it logs in with, or make its auth method with `consulhook bootstrap`"
 	case against > 0:
 		next = "its logins fail too: run `consulhook doctor`"

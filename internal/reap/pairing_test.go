@@ -60,7 +60,6 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 		// A stamp that names the other cluster's node proves nothing against that.
 		w.logins.Stamped(t, uuid.NewString(), other.nomad.NodeID)
 		w.refused(t, Config{}, "trusts none")
-		w.refused(t, Config{AuthMethods: []string{"absent"}}, "give --auth-method the name that it logs in with")
 	})
 
 	_, err := server.Client.ACL().AuthMethodDelete(mockMethod, nil)

@@ -28,8 +28,9 @@ import (
 
 // Config says what a [Reaper] examines, and how much it may remove.
 type Config struct {
-	Consul      *consul.Client
-	Nomad       *nomad.Client
+	Consul *consul.Client
+	Nomad  *nomad.Client
+	// AuthMethods must all exist. Nil means those of [consul.DefaultAuthMethods] that do.
 	AuthMethods []string
 	// Apply removes what is dead. Without it, a pass only reports.
 	Apply bool
@@ -37,6 +38,9 @@ type Config struct {
 	Grace time.Duration
 	// ClockMargin is how far Consul's clock may be behind Nomad's.
 	ClockMargin time.Duration
+	// LostAfter is how long a Nomad client may be silent before its tasks count
+	// as dead, although the Consul agent beside it is alive.
+	LostAfter time.Duration
 	// SoleCluster says that no other Nomad cluster uses this Consul.
 	SoleCluster bool
 	// MaxDeletes limits the removals in one pass, and Rate those in one second.
@@ -54,6 +58,8 @@ type Reaper struct {
 	// asks caches the names that each allocation could have asked for, so that
 	// a scan does not read unchanged jobs again.
 	asks map[allocation][]ask
+	// silentSince is the latest scan's [machines.silentSince].
+	silentSince map[consulNode]time.Time
 	// removals counts how often each instance was removed, to notice one that keeps coming back.
 	removals map[key]removalCount
 }
@@ -66,6 +72,13 @@ func New(config Config) *Reaper {
 		limiter:  rate.NewLimiter(cmp.Or(rate.Limit(config.Rate), rate.Inf), 1),
 		removals: map[key]removalCount{},
 	}
+}
+
+func (r *Reaper) authMethods() []string {
+	if r.config.AuthMethods == nil {
+		return consul.DefaultAuthMethods()
+	}
+	return r.config.AuthMethods
 }
 
 // thing is a token or an instance: its [Item] in the report, and the details
@@ -184,12 +197,12 @@ func (r *Reaper) look(ctx context.Context) (findings, error) {
 		return findings{}, err
 	}
 	r.log.Debug("listed Consul", "tokens", len(listed.Tokens), "instances", len(listed.Instances))
-	s := survey{consul: r.config.Consul, nomad: r.config.Nomad, log: r.log, asks: r.asks}
-	s.soleCluster, s.margin = r.config.SoleCluster, r.config.ClockMargin
+	s := survey{consul: r.config.Consul, nomad: r.config.Nomad, log: r.log, asks: r.asks, silentBefore: r.silentSince}
+	s.soleCluster, s.margin, s.lostAfter = r.config.SoleCluster, r.config.ClockMargin, r.config.LostAfter
 	if err := s.run(ctx, listed); err != nil {
 		return findings{}, err
 	}
-	r.asks = s.asks
+	r.asks, r.silentSince = s.asks, s.silentSince
 	found := findings{warnings: append(listed.warnings, s.warnings...), unseen: listed.unseen}
 	found.things, found.undecided = s.judge(listed.Inventory)
 	return found, nil

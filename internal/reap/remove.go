@@ -46,7 +46,7 @@ func (r *Reaper) remove(ctx context.Context, things []*thing) error {
 	}
 	err := r.sweep(ctx, instances, instanceRemover{r.config.Consul})
 	if err == nil {
-		err = r.sweep(ctx, withoutInstances(tokens, instances), tokenRemover{r.config.Consul, r.config.AuthMethods})
+		err = r.sweep(ctx, withoutInstances(tokens, instances), tokenRemover{r.config.Consul, r.authMethods()})
 	}
 	var failed []*thing
 	for _, t := range things {

@@ -37,17 +37,22 @@ func (e *evidence) judgeStock(token consul.Token) verdict {
 	case !owner.ours && method.trust == trustsNone:
 		return verdict{outcome: Suspected, reason: stock + ", and " + method.doubt}
 	}
-	switch found := e.findHolder(token, method); {
+	switch found, host := e.findHolder(token, method), e.cutOffHost("", token.Stamp.NodeID); {
 	case found.holder != nil:
 		reason := fmt.Sprintf("%s, and live allocation %s could have asked for it", stock, found.holder.alloc.ID)
 		if found.holder.doubt != "" {
 			reason += ", since " + found.holder.doubt
+		}
+		if holder := *found.holder.alloc; !holder.terminalSince.IsZero() {
+			reason += "; if so, " + e.judgeListed(holder).reason
 		}
 		return verdict{Suspected, reason, maybeInUse}
 	case found.rolesChanged:
 		return verdict{Suspected, stock + "; its role rules out every live allocation, but a role or a binding rule has changed since its login", maybeInUse}
 	case !owner.ours:
 		return verdict{Suspected, stock + "; no live allocation in this cluster could have asked for it, but " + owner.evidence, unusedHere}
+	case host != "":
+		return verdict{outcome: Suspected, reason: stock + ", and one that Nomad has forgotten may still run: " + host}
 	case found.onlyYounger:
 		return verdict{outcome: Dead, reason: fmt.Sprintf("%s, and it is more than %s older than every live allocation that asks for its name", stock, e.margin+method.leeway)}
 	}

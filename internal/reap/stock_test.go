@@ -1,7 +1,6 @@
 package reap
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -11,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
@@ -64,7 +62,7 @@ func TestWhatNomadLeaves(t *testing.T) {
 		must.Len(t, 2, shared)
 		inUse := slices.Concat(shared, w.stockTokens(t, "nomad_service_before"), w.stockTokens(t, "nomad_task_app"))
 		must.Len(t, 4, inUse)
-		w.expect(t, w.pass(t, Config{}), Suspected, "--sole-cluster", dead...)
+		w.expectUnowned(t, w.report(t, Config{}), dead...)
 
 		forgetful := w.toNomad.Inject(testutil.Match{Path: "/v1/job/api/versions"}, replaceBody(`{"Versions": []}`))
 		w.expect(t, w.pass(t, Config{SoleCluster: true}), Suspected, "has dropped the version", dead...)
@@ -106,44 +104,4 @@ func TestWhatNomadLeaves(t *testing.T) {
 		must.Len(t, 1, stray)
 		w.expect(t, w.pass(t, Config{}), Removed, "complete", stray[0].AccessorID)
 	})
-}
-
-func TestWipedNode(t *testing.T) {
-	t.Parallel()
-	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
-	agent := testutil.StartConsul(t, testutil.ConsulOptions{Join: consul, NodeName: "worker"})
-	w := newWorldOn(t, consul, testutil.NomadOptions{ConsulAddress: agent.Address, ACLs: true})
-	alloc := w.nomad.Run(t, job{id: "shop", inGroup: service("web"), inTask: "consul {}\n" + service("api")}.String())
-	instances := awaitInstances(t, agent, alloc.ID, 2)
-	stamped := w.logins.Stamped(t, alloc.ID, alloc.NodeID).AccessorID
-	stock := slices.Concat(w.stockTokens(t, "nomad_service_web"), w.stockTokens(t, "nomad_service_api"), w.stockTokens(t, "nomad_task_app"))
-	must.Len(t, 3, stock)
-
-	// The machine loses both agents' data. Nomad's server, which shares it here, keeps its own.
-	w.nomad.Kill()
-	agent.Wipe(t)
-	must.NoError(t, os.RemoveAll(filepath.Join(w.nomad.DataDir, "client")))
-	w.nomad.Resume(t)
-	_, _, err := w.nomad.Client.Jobs().Deregister("shop", false, nil)
-	must.NoError(t, err)
-	w.expect(t, w.pass(t, Config{SoleCluster: true}), Kept, "running", append(instances, stamped)...)
-
-	// This spares the wait for its heartbeat to run out.
-	_, _, err = w.nomad.Client.Nodes().Purge(alloc.NodeID, nil)
-	must.NoError(t, err)
-	testutil.Eventually(t, func() error {
-		if now, _, err := w.nomad.Client.Allocations().Info(alloc.ID, nil); err != nil || now.ClientStatus != api.AllocClientStatusLost {
-			return errors.Join(err, errors.New("the allocation is not lost yet"))
-		}
-		return nil
-	})
-	report := w.pass(t, Config{})
-	w.expect(t, report, Removed, "lost", append(instances, stamped)...)
-	w.expect(t, report, Suspected, "--sole-cluster", stock...)
-	must.Len(t, 2, w.toConsul.Requests(catalogDeregister))
-	w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live allocation", stock...)
-	node, _, err := consul.Client.Catalog().Node("worker", &consulapi.QueryOptions{RequireConsistent: true})
-	must.NoError(t, err)
-	must.NotNil(t, node)
-	must.MapEmpty(t, node.Services)
 }

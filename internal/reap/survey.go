@@ -6,7 +6,9 @@ import (
 	"maps"
 	"net/url"
 	"slices"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/nomad/api"
@@ -25,22 +27,16 @@ type survey struct {
 	log    hclog.Logger
 	// asks holds an earlier scan's answers at the start, and this one's at the end.
 	asks map[allocation][]ask
+	// silentBefore is an earlier scan's [machines.silentSince].
+	silentBefore map[consulNode]time.Time
 
 	mu sync.Mutex
 	evidence
-	nodes []node
-}
-
-type node struct {
-	ID         string
-	Attributes map[string]string
-
-	region string
 }
 
 func (s *survey) run(ctx context.Context, found listing) (err error) {
 	s.allocs, s.notFound = map[string]allocation{}, map[string]bool{}
-	s.keys, s.nodeIDs, s.consulNodes = map[string]jwks.Keys{}, map[string]bool{}, map[consulNode]bool{}
+	s.keys, s.clients, s.now = map[string]jwks.Keys{}, map[string]client{}, time.Now()
 	if s.regions, err = s.nomad.CheckFullView(ctx); err != nil {
 		return err
 	}
@@ -52,10 +48,8 @@ func (s *survey) run(ctx context.Context, found listing) (err error) {
 	if err := s.pair(found); err != nil {
 		return fmt.Errorf("%w\ncheck NOMAD_ADDR (%s) and CONSUL_HTTP_ADDR", err, s.nomad.Address())
 	}
-	if !s.flagCoversInstances() && slices.ContainsFunc(found.Instances, func(i consul.Instance) bool { return s.unlisted(i.AllocID) }) {
-		if err := s.readInstanceProofs(ctx); err != nil {
-			return err
-		}
+	if err := s.readMachines(ctx, found.Inventory); err != nil {
+		return err
 	}
 	if err := s.askAboutUnlisted(ctx, found.Inventory); err != nil {
 		return err
@@ -67,28 +61,29 @@ func (s *survey) run(ctx context.Context, found listing) (err error) {
 }
 
 func (s *survey) readRegion(ctx context.Context, region string) error {
-	client := s.nomad.In(region)
-	allocs, err := nomad.List[allocation](ctx, client, "/v1/allocations?task_states=false")
+	servers := s.nomad.In(region)
+	allocs, err := nomad.List[allocation](ctx, servers, "/v1/allocations")
 	if err != nil {
-		return client.Explain("listing the allocations", nomad.NeedsReadJob, err)
+		return servers.Explain("listing the allocations", nomad.NeedsReadJob, err)
 	}
 	for _, alloc := range allocs {
 		s.record(alloc, region)
 	}
-	if s.keys[region], err = client.Keys(ctx); err != nil {
-		return client.Explain("reading the public keys", nomad.NeedsReadJob, err)
+	if s.keys[region], err = servers.Keys(ctx); err != nil {
+		return servers.Explain("reading the public keys", nomad.NeedsReadJob, err)
 	}
-	nodes, err := nomad.List[node](ctx, client, "/v1/nodes")
-	for _, listed := range nodes {
-		s.nodeIDs[listed.ID], s.nodes = true, append(s.nodes, node{ID: listed.ID, region: region})
+	clients, err := nomad.List[client](ctx, servers, "/v1/nodes")
+	for _, c := range clients {
+		c.region = region
+		s.clients[c.ID] = c
 	}
-	return client.Explain("listing the nodes", nomad.NeedsNodeRead, err)
+	return servers.Explain("listing the nodes", nomad.NeedsNodeRead, err)
 }
 
 func (s *survey) record(alloc allocation, region string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if earlier, seen := s.allocs[alloc.ID]; alloc.ID != "" && (!seen || earlier.terminal()) {
+	if earlier, seen := s.allocs[alloc.ID]; alloc.ID != "" && (!seen || earlier.ended) {
 		alloc.region = region
 		s.allocs[alloc.ID] = alloc
 	}
@@ -99,28 +94,63 @@ func (s *survey) unlisted(allocID string) bool {
 	return allocID != "" && !known
 }
 
-// readInstanceProofs reads what is needed to tell which cluster an instance
-// belongs to, once Nomad has forgotten its allocation.
-func (s *survey) readInstanceProofs(ctx context.Context) error {
-	tokens, err := s.consul.LoginTokens(ctx, s.notOnlyOurs())
-	if err != nil {
+// readMachines reads what is needed to judge an allocation that Nomad has given up
+// or forgotten: which cluster its instances belong to, and whether its machine lives on.
+func (s *survey) readMachines(ctx context.Context, found consul.Inventory) error {
+	forgotten := slices.ContainsFunc(found.Instances, func(i consul.Instance) bool { return s.unlisted(i.AllocID) })
+	if forgotten && !s.flagCoversInstances() {
+		tokens, err := s.consul.LoginTokens(ctx, s.notOnlyOurs())
+		if err != nil {
+			return err
+		}
+		s.noteRivals(tokens)
+	}
+	if !forgotten && !s.missesAClient() {
+		return nil
+	}
+	if err := s.readClients(ctx); err != nil {
 		return err
 	}
-	s.noteRivals(tokens)
-	// A region that is not proven may use another Consul, whose nodes have the same names.
-	nodes := slices.DeleteFunc(s.nodes, func(n node) bool { return !s.proven[n.region] })
-	progress := newProgress(s.log, "reading Nomad's nodes", len(nodes))
-	return request.ForEach(ctx, nodes, func(ctx context.Context, listed node) error {
-		defer progress.step()
-		client := s.nomad.In(listed.region)
-		full, err := nomad.Get[node](ctx, client, "/v1/node/"+url.PathEscape(listed.ID), api.QueryOptions{})
-		if nomad.NotFound(err, "node") {
-			return nil
+	datacenter, names, err := s.consul.LiveAgents(ctx)
+	s.datacenter, s.alive = strings.ToLower(datacenter), map[consulNode]bool{}
+	for _, name := range names {
+		s.alive[newConsulNode(datacenter, name)] = true
+	}
+	s.locate(found, s.silentBefore)
+	return err
+}
+
+// missesAClient reports whether a client is silent, or was purged before its allocations ended.
+func (s *survey) missesAClient() bool {
+	for _, alloc := range s.allocs {
+		if !alloc.ended && !s.hasNode(alloc.NodeID) {
+			return true
 		}
+	}
+	return slices.ContainsFunc(slices.Collect(maps.Values(s.clients)), func(c client) bool { return !c.ready() })
+}
+
+// readClients adds what Nomad's list of nodes leaves out.
+func (s *survey) readClients(ctx context.Context) error {
+	progress := newProgress(s.log, "reading Nomad's nodes", len(s.clients))
+	return request.ForEach(ctx, slices.Collect(maps.Values(s.clients)), func(ctx context.Context, c client) error {
+		defer progress.step()
+		servers := s.nomad.In(c.region)
+		node, err := nomad.Get[api.Node](ctx, servers, "/v1/node/"+url.PathEscape(c.ID), api.QueryOptions{})
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.consulNodes[newConsulNode(full.Attributes["consul.datacenter"], full.Attributes["unique.consul.name"])] = true
-		return client.Explain("reading node "+listed.ID, nomad.NeedsNodeRead, err)
+		if nomad.NotFound(err, "node") {
+			delete(s.clients, c.ID)
+			return nil
+		}
+		// A region that is not proved to use this Consul may use another, whose nodes have the same names.
+		if s.proven[c.region] {
+			c.agent = newConsulNode(node.Attributes["consul.datacenter"], node.Attributes["unique.consul.name"])
+		}
+		// The status stays that of the list, which is as old as the list of allocations.
+		c.StatusUpdatedAt = node.StatusUpdatedAt
+		s.clients[c.ID] = c
+		return servers.Explain("reading node "+c.ID, nomad.NeedsNodeRead, err)
 	})
 }
 
@@ -171,7 +201,7 @@ func (s *survey) askAbout(ctx context.Context, id string) error {
 // readNames finds out which names the live allocations could have logged in
 // with under unmodified Nomad.
 func (s *survey) readNames(ctx context.Context) error {
-	live := slices.DeleteFunc(slices.Collect(maps.Values(s.allocs)), func(a allocation) bool { return a.terminal() })
+	live := slices.DeleteFunc(slices.Collect(maps.Values(s.allocs)), func(a allocation) bool { return s.judgeListed(a).outcome == Dead })
 	current := make(map[allocation][]ask, len(live))
 	progress := newProgress(s.log, "reading the jobs of live allocations", len(live))
 	err := request.ForEach(ctx, live, func(ctx context.Context, alloc allocation) (err error) {

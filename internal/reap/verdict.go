@@ -5,33 +5,11 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
-
-	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 )
-
-// allocation is the part of an allocation that a scan needs.
-type allocation struct {
-	ID, Namespace, JobID, NodeID string
-	ClientStatus                 string
-	JobVersion                   uint64
-	// CreateTime is in Unix nanoseconds, on Nomad's clock.
-	CreateTime int64
-
-	region string
-}
-
-func (a *allocation) created() time.Time { return time.Unix(0, a.CreateTime) }
-
-// terminal lists the statuses that end an allocation, so that a status which a
-// later Nomad adds counts as alive.
-func (a *allocation) terminal() bool {
-	return a.ClientStatus == api.AllocClientStatusComplete || a.ClientStatus == api.AllocClientStatusFailed || a.ClientStatus == api.AllocClientStatusLost
-}
 
 // evidence is all that one scan has learned. Its methods make no request.
 // Anything missing from it counts as doubt, so its zero value finds nothing
@@ -45,25 +23,16 @@ type evidence struct {
 	// notFound holds the allocations for which every region said "alloc not found".
 	notFound map[string]bool
 	// keys holds the public keys of each region.
-	keys    map[string]jwks.Keys
-	nodeIDs map[string]bool
-	// consulNodes holds the Consul nodes that the clients of the proven regions use.
-	consulNodes map[consulNode]bool
+	keys map[string]jwks.Keys
 	// names is nil unless every live allocation was read.
 	names *nameIndex
 
 	pairing
+	machines
 	rivals rivals
 }
 
-// consulNode has its datacenter, since a name is unique only within one.
-type consulNode struct{ datacenter, name string }
-
-func newConsulNode(datacenter, name string) consulNode {
-	return consulNode{strings.ToLower(datacenter), strings.ToLower(name)}
-}
-
-func (e *evidence) hasNode(id string) bool { return id != "" && e.nodeIDs[id] }
+func (e *evidence) hasNode(id string) bool { return e.clients[id].ID != "" }
 
 func (e *evidence) hasKey(id string) bool {
 	for _, keys := range e.keys {
@@ -115,7 +84,7 @@ func (e *evidence) judge(inventory consul.Inventory) (things []*thing, counts []
 }
 
 func (e *evidence) instanceThing(instance consul.Instance) *thing {
-	v, alloc := e.judgeAllocation(instance.AllocID, e.ownerOfInstance(instance)), e.allocs[instance.AllocID]
+	v, alloc := e.judgeAllocation(instance.AllocID, "", e.ownerOfInstance(instance)), e.allocs[instance.AllocID]
 	t := &thing{place: instance.Tenancy, onAgent: instance.OnAgent, Item: Item{
 		Kind: KindInstance, ID: instance.ID, Name: instance.Service, AllocID: instance.AllocID, Node: instance.Node,
 		JobID: alloc.JobID, Namespace: alloc.Namespace, Outcome: v.outcome, Reason: v.reason,
@@ -149,7 +118,7 @@ func (e *evidence) judgeToken(token consul.Token) verdict {
 	case allocIDOf(token) == "":
 		return verdict{outcome: Kept, reason: "its description was not written by consulhook or by Nomad"}
 	}
-	return e.judgeAllocation(token.Stamp.AllocID, e.ownerOfToken(token))
+	return e.judgeAllocation(token.Stamp.AllocID, token.Stamp.NodeID, e.ownerOfToken(token))
 }
 
 // owner says whether a token or an instance belongs to this cluster, and on
@@ -180,7 +149,7 @@ func (e *evidence) ownerOfToken(token consul.Token) owner {
 }
 
 func (e *evidence) ownerOfInstance(instance consul.Instance) owner {
-	switch onOurNode := instance.Node != "" && e.consulNodes[newConsulNode(instance.Datacenter, instance.Node)]; {
+	switch onOurNode := e.clientsOn[newConsulNode(instance.Datacenter, instance.Node)] != nil; {
 	case e.flagCoversInstances():
 		return ownerByFlag
 	case onOurNode && e.rivals.mayHold(instance):
@@ -197,16 +166,29 @@ func (e *evidence) flagCoversInstances() bool {
 	return e.soleCluster && len(e.proven) > 0 && e.shared == ""
 }
 
-func (e *evidence) judgeAllocation(id string, owner owner) verdict {
-	switch alloc, known := e.allocs[id]; {
-	case known && alloc.terminal():
+// judgeListed is for an allocation that Nomad knows.
+func (e *evidence) judgeListed(alloc allocation) verdict {
+	switch {
+	case alloc.ended:
 		return verdict{outcome: Dead, reason: "its allocation is " + alloc.ClientStatus}
-	case known:
+	case alloc.terminalSince.IsZero():
 		return verdict{outcome: Kept, reason: "its allocation is " + alloc.ClientStatus}
+	}
+	return e.judgeUnfinished(alloc)
+}
+
+// judgeAllocation takes the node that a token names, if any.
+func (e *evidence) judgeAllocation(id, nodeID string, owner owner) verdict {
+	switch alloc, known := e.allocs[id]; {
+	case known:
+		return e.judgeListed(alloc)
 	case !owner.ours:
 		return verdict{outcome: Suspected, reason: "Nomad does not list its allocation, but " + owner.evidence}
 	case !e.notFound[id]:
 		return verdict{outcome: Suspected, reason: "Nomad neither lists its allocation nor denies having it"}
+	}
+	if host := e.cutOffHost(id, nodeID); host != "" {
+		return verdict{outcome: Suspected, reason: "Nomad has forgotten its allocation, but its tasks may still run: " + host}
 	}
 	return verdict{outcome: Dead, reason: "Nomad does not know its allocation, and " + owner.evidence}
 }

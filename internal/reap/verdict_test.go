@@ -25,7 +25,11 @@ import (
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
 
-const simulatedMargin = 10 * time.Minute
+const (
+	simulatedMargin = 10 * time.Minute
+	// cutOffNode ends the ID and the Consul node of the client in each cluster that may be silent.
+	cutOffNode = "2"
+)
 
 // The two Nomad clusters. A name is also that of the cluster's key and of its own auth method.
 var simulatedClusters = []string{"blue", "gold"}
@@ -66,7 +70,7 @@ func simulatedMethods(r *rand.Rand, layout layout, leeway time.Duration) (method
 	}
 	for _, name := range names {
 		method := &authMethod{name: name, chosen: r.IntN(4) > 0, keys: keysOf(name), leeway: leeway}
-		method.roles = newRoleRules([]*consulapi.ACLBindingRule{workloadauth.TaskRule(name)}, roles, "nomad_namespace")
+		method.roles = newRoleRules([]*consulapi.ACLBindingRule{workloadauth.TaskRule(name)}, roles, workloadauth.NomadConfig())
 		if layout == oneMethod {
 			method.keys = append(method.keys, keysOf("gold")...)
 		}
@@ -96,7 +100,7 @@ func simulatedAlloc(t *testing.T, r *rand.Rand) *api.Allocation {
 }
 
 // simulate makes an allocation whose tokens seem older than they are by up to lag.
-func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration) simulated {
+func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration, cutOff bool) simulated {
 	alloc, created := simulatedAlloc(t, r), time.Unix(1e9, 0).Add(time.Duration(r.Int64N(int64(6*time.Hour))))
 	s := simulated{asks: asksOf(alloc, nil), home: pick(r, simulatedClusters...), alive: r.IntN(2) == 0}
 	s.allocation = allocation{
@@ -111,6 +115,13 @@ func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration) simu
 	// A live allocation may be purged and still shutting down, or have seemed dead before.
 	if s.alive && r.IntN(3) == 0 {
 		s.status[r.IntN(2)] = pick(r, "", "lost")
+	}
+	// On a client that is cut off it runs on, whatever Nomad says. Otherwise it may still be stopping.
+	if s.alive && r.IntN(2) == 0 {
+		s.status = [2]string{pick(r, "failed", "complete"), pick(r, "failed", "complete")}
+		if cutOff && s.NodeID == s.home+cutOffNode {
+			s.status = [2]string{pick(r, "lost", "failed", ""), pick(r, "lost", "")}
+		}
 	}
 	if layout == ownConsuls && s.home != "blue" {
 		return s
@@ -127,7 +138,10 @@ func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration) simu
 			token.AuthMethod = "blue"
 		}
 		if login.Key().Service {
-			place := consulhttp.Tenancy{Node: pick(r, "", "node1", "NODE1", "node2")}
+			place := consulhttp.Tenancy{Node: pick(r, "node", "NODE") + s.NodeID[len(s.home):]}
+			if r.IntN(4) == 0 {
+				place.Node = ""
+			}
 			s.Instances = append(s.Instances, consul.Instance{ID: fmt.Sprint("instance", s.ID, i), Service: login.Name, AllocID: s.ID, Datacenter: "dc1", Tenancy: place})
 		} else {
 			token.Roles = []string{workloadauth.TaskRole(s.Namespace)}
@@ -138,10 +152,18 @@ func simulate(t *testing.T, r *rand.Rand, layout layout, lag time.Duration) simu
 }
 
 // lookAt asks one cluster. It sees an allocation by its list or by its ID, or else fails to ask.
-func lookAt(r *rand.Rand, look int, asked string, sole bool, methods []*authMethod, all []simulated) ([]*thing, error) {
+func lookAt(r *rand.Rand, look int, asked string, sole, cutOff bool, methods []*authMethod, all []simulated) ([]*thing, error) {
 	e := evidence{
 		soleCluster: sole, margin: simulatedMargin, regions: []string{"global"}, allocs: map[string]allocation{}, notFound: map[string]bool{},
-		keys: map[string]jwks.Keys{"global": keysOf(asked)}, nodeIDs: map[string]bool{asked + "1": true, asked + "2": true, "": true},
+		keys: map[string]jwks.Keys{"global": keysOf(asked)},
+	}
+	e.machines = machines{now: time.Unix(2e9, 0), lostAfter: time.Hour, clients: map[string]client{}, datacenter: "dc1", alive: map[consulNode]bool{}}
+	for _, number := range []string{"1", cutOffNode} {
+		c := client{ID: asked + number, Status: api.NodeStatusReady, StatusUpdatedAt: e.now.Unix(), region: "global"}
+		if cutOff && number == cutOffNode {
+			c.Status = api.NodeStatusDown
+		}
+		e.clients[c.ID], e.alive[consulNode{"dc1", "node" + number}] = c, true
 	}
 	found, asks, complete := listing{methods: methods}, map[allocation][]ask{}, true
 	var tokens []consul.Token
@@ -153,9 +175,11 @@ func lookAt(r *rand.Rand, look int, asked string, sole bool, methods []*authMeth
 		case s.home != asked || s.ClientStatus == "":
 			e.notFound[s.ID] = true
 		default:
-			if e.allocs[s.ID] = s.allocation; !s.terminal() {
-				asks[s.allocation] = s.asks
+			s.ended = !s.alive
+			if s.ClientStatus == "complete" || s.ClientStatus == "failed" || s.ClientStatus == "lost" {
+				s.terminalSince = e.now
 			}
+			e.allocs[s.ID], asks[s.allocation] = s.allocation, s.asks
 		}
 	}
 	found.Tokens = slices.DeleteFunc(slices.Clone(tokens), func(token consul.Token) bool {
@@ -164,9 +188,14 @@ func lookAt(r *rand.Rand, look int, asked string, sole bool, methods []*authMeth
 	if err := e.pair(found); err != nil {
 		return nil, err
 	}
-	if e.proven["global"] {
-		e.consulNodes = map[consulNode]bool{{"dc1", "node1"}: true, {"dc1", ""}: true}
+	for id, c := range e.clients {
+		if e.proven["global"] {
+			c.agent = consulNode{"dc1", "node" + id[len(asked):]}
+			e.clients[id] = c
+		}
 	}
+	e.locate(found.Inventory, nil)
+	maps.DeleteFunc(asks, func(alloc allocation, _ []ask) bool { return e.judgeListed(alloc).outcome == Dead })
 	e.noteRivals(slices.DeleteFunc(tokens, func(token consul.Token) bool { return !slices.Contains(e.notOnlyOurs(), token.AuthMethod) }))
 	if complete {
 		e.names = newNameIndex(asks)
@@ -180,11 +209,11 @@ func TestNothingAliveGoesWhicheverNomadIsAsked(t *testing.T) {
 	removed := map[string]bool{}
 	for seed := range uint64(1000) {
 		r := rand.New(rand.NewPCG(seed, 0))
-		layout, leeway := pick(r, ownConsuls, ownMethods, oneMethod), pick(r, 0, time.Hour)
+		layout, leeway, cutOff := pick(r, ownConsuls, ownMethods, oneMethod), pick(r, 0, time.Hour), r.IntN(2) == 0
 		methods := simulatedMethods(r, layout, leeway)
 		all, owners := make([]simulated, 1+r.IntN(6)), map[string]simulated{}
 		for i := range all {
-			all[i] = simulate(t, r, layout, simulatedMargin+leeway)
+			all[i] = simulate(t, r, layout, simulatedMargin+leeway, cutOff)
 			for _, token := range all[i].Tokens {
 				owners[token.AccessorID] = all[i]
 			}
@@ -195,8 +224,8 @@ func TestNothingAliveGoesWhicheverNomadIsAsked(t *testing.T) {
 		// The flag may be given wrongly, unless a copy of the keys makes that impossible to see.
 		sole := r.IntN(2) == 0 && (layout != oneMethod || methods[0].keysURL != "")
 		for _, asked := range simulatedClusters {
-			first, firstErr := lookAt(r, 0, asked, sole, methods, all)
-			second, secondErr := lookAt(r, 1, asked, sole, methods, all)
+			first, firstErr := lookAt(r, 0, asked, sole, cutOff, methods, all)
+			second, secondErr := lookAt(r, 1, asked, sole, cutOff, methods, all)
 			if layout == ownConsuls && asked != "blue" {
 				must.ErrorIs(t, firstErr, errUnpaired, must.Sprint("seed ", seed))
 			}
@@ -220,6 +249,7 @@ func TestRolesThatSayNothingForCertain(t *testing.T) {
 	binds := func(name string, index uint64) *consulapi.ACLBindingRule {
 		return &consulapi.ACLBindingRule{BindType: consulapi.BindingRuleBindTypeRole, BindName: name, ModifyIndex: index}
 	}
+	config := workloadauth.JWTConfig{ClaimMappings: map[string]string{"/nomad_namespace": "ns", "nomad_job_id": "job"}}
 	prod := consulapi.ACLRole{Name: "b_prod_tasks", CreateIndex: 5}
 	for name, c := range map[string]struct {
 		rules []*consulapi.ACLBindingRule
@@ -234,7 +264,7 @@ func TestRolesThatSayNothingForCertain(t *testing.T) {
 		"prod's role has a new name now": {[]*consulapi.ACLBindingRule{perNamespace}, consulapi.ACLRole{Name: "b_dev_tasks", CreateIndex: 5}, "has changed since"},
 	} {
 		e := evidence{soleCluster: true, names: newNameIndex(map[allocation][]ask{{ID: "p", Namespace: "Prod"}: {{pattern: "nomad_task_app", tokens: 1}}})}
-		e.methods = map[string]*judgedMethod{"b": {authMethod: &authMethod{roles: newRoleRules(c.rules, []consulapi.ACLRole{c.role}, "ns")}, trust: trustsOnlyOurs}}
+		e.methods = map[string]*judgedMethod{"b": {authMethod: &authMethod{roles: newRoleRules(c.rules, []consulapi.ACLRole{c.role}, config)}, trust: trustsOnlyOurs}}
 		got := e.judgeToken(consul.Token{AuthMethod: "b", CreateIndex: 10, Roles: []string{"everyone", "b_dev_tasks"}, Stamp: consultoken.Stamp{RequestedBy: "nomad_task_app"}})
 		must.StrContains(t, got.reason, c.want, must.Sprint(name))
 		must.Eq(t, name == "the usual rule", got.outcome == Dead, must.Sprint(name))

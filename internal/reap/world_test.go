@@ -15,6 +15,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/request"
@@ -82,9 +83,7 @@ func (w *world) reaper(t *testing.T, config Config) *Reaper {
 	must.NoError(t, err)
 	t.Cleanup(config.Consul.Close)
 	config.Apply, config.Grace, config.ClockMargin = true, cmp.Or(config.Grace, time.Millisecond), cmp.Or(config.ClockMargin, 10*time.Minute)
-	if config.AuthMethods == nil {
-		config.AuthMethods = consul.DefaultAuthMethods()
-	}
+	config.LostAfter = cmp.Or(config.LostAfter, 24*time.Hour)
 	return New(config)
 }
 
@@ -259,11 +258,31 @@ func awaitInstances(t *testing.T, agent *testutil.Consul, allocID string, count 
 	return ids
 }
 
+// stockNamesItsNode reports whether stock Nomad's tokens show by themselves which cluster they belong to.
+func (w *world) stockNamesItsNode(t *testing.T) bool {
+	t.Helper()
+	return slices.ContainsFunc(w.consul.LoginTokens(t), func(token *consulapi.ACLTokenListEntry) bool {
+		stamp, _ := consultoken.ParseStamp(token.Description)
+		return stamp.AllocID == "" && stamp.NodeID != ""
+	})
+}
+
+// expectUnowned checks dead tokens of stock Nomad in a report that was made without --sole-cluster.
+func (w *world) expectUnowned(t *testing.T, report Report, ids ...string) {
+	t.Helper()
+	if w.stockNamesItsNode(t) {
+		w.expect(t, report, Dead, "live allocation", ids...)
+	} else {
+		w.expect(t, report, Suspected, "--sole-cluster", ids...)
+	}
+}
+
 // stockTokens returns the accessors of the tokens that stock Nomad asked for under a name.
 func (w *world) stockTokens(t *testing.T, requestedBy string) (ids []string) {
 	t.Helper()
 	for _, token := range w.consul.LoginTokens(t) {
-		if token.Description == fmt.Sprintf(`token created via login: {"requested_by":%q}`, requestedBy) {
+		// From 2.0.5, the stamp also names the node.
+		if stamp, _ := consultoken.ParseStamp(token.Description); stamp.RequestedBy == requestedBy && stamp.AllocID == "" {
 			ids = append(ids, token.AccessorID)
 		}
 	}
