@@ -78,6 +78,7 @@ func TestWantedWarnsOnlyOfWhatIsUnsound(t *testing.T) {
 		{"cannot register it", groupService("Web")},
 		{"DNS cannot look up", groupService("web_front")},
 		{"in random order", testutil.Group(nil, withEnv(testutil.Task("app", "${A}"), map[string]string{"A": "${B}", "B": "b"}))},
+		{"two meta keys", testutil.Group(nil, &api.Task{Name: "app", Meta: map[string]string{"A": "x", "a": "y"}, Services: testutil.Services("${NOMAD_META_A}")})},
 		{"a template may override", testutil.Group(nil, withTemplate(withEnv(testutil.Task("app", "${COLOR}"), color), "{{ key \"env\" }}"))},
 		{"share the identity name", testutil.Group(testutil.Services("web", "web"))},
 		{"the same name and port", testutil.Group(testutil.Services("web", "${NOMAD_GROUP_NAME}"))},

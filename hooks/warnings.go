@@ -25,6 +25,10 @@ func nameWarnings(login Login, trace taskenv.Trace, templates envTemplates) []st
 		warn(fmt.Sprintf("depends on ${%.300s}, which refers to another value of its own level; Nomad expands those in random order, so it may register another name than %q",
 			trace.Unordered[0], login.Name))
 	}
+	if len(trace.Ambiguous) > 0 {
+		warn(fmt.Sprintf("depends on ${%.300s}, which two meta keys give different values; Nomad picks one at random, so it may register another name than %q; spell both keys alike",
+			trace.Ambiguous[0], login.Name))
+	}
 	for _, variable := range taskenv.References(login.Workload) {
 		if templates.maySet(variable) {
 			warn(fmt.Sprintf("uses ${%.300s}, which a template may override once the task starts; the token is for %q only", variable, login.Name))

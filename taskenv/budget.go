@@ -68,10 +68,11 @@ type size struct {
 
 // How many variables each of these gives.
 const (
-	metaForms      = 2
-	taskPortForms  = 4
-	groupPortForms = 7
-	upstreamForms  = 6
+	metaForms        = 2
+	taskPortForms    = 5
+	siblingPortForms = 3
+	groupPortForms   = 7
+	upstreamForms    = 6
 )
 
 func (s *size) add(forms int, name, text string) {
@@ -119,6 +120,8 @@ func sizeOfAllocation(alloc *api.Allocation, group *api.TaskGroup) (s size) {
 		for _, network := range task.Networks {
 			for _, port := range portsOf(network) {
 				s.add(taskPortForms, port.Label, network.IP)
+				s.add(siblingPortForms, port.Label, network.IP)
+				s.bytes += siblingPortForms * int64(len(name))
 			}
 		}
 	}

@@ -1,6 +1,7 @@
 package taskenv
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strconv"
@@ -76,9 +77,15 @@ func (n nodeValues) names() (names []string) {
 }
 
 // taskResources returns each task's limits, and the ports of its own network.
-func taskResources(alloc *api.Allocation) map[string][]definition {
+func taskResources(alloc *api.Allocation, group *api.TaskGroup) map[string][]definition {
 	if alloc.AllocatedResources == nil {
 		return nil
+	}
+	asksForCores := map[string]bool{}
+	for _, task := range group.Tasks {
+		if task != nil && task.Resources != nil && task.Resources.Cores != nil && *task.Resources.Cores > 0 {
+			asksForCores[task.Name] = true
+		}
 	}
 	byTask := make(map[string][]definition, len(alloc.AllocatedResources.Tasks))
 	for task, resources := range alloc.AllocatedResources.Tasks {
@@ -91,28 +98,11 @@ func taskResources(alloc *api.Allocation) map[string][]definition {
 			{"NOMAD_MEMORY_MAX_LIMIT", strconv.FormatInt(resources.Memory.MemoryMaxMB, 10)},
 		}
 		limits = slices.DeleteFunc(limits, func(d definition) bool { return d.text == "0" })
+		// For no cores Nomad writes a space. A task that asked for some has some, even if they are not recorded.
+		if cores := reservedCores(resources); cores != "" || !asksForCores[task] {
+			limits = append(limits, definition{"NOMAD_CPU_CORES", cmp.Or(cores, " ")})
+		}
 		byTask[task] = slices.Concat(limits, taskPorts(resources.Networks))
 	}
 	return byTask
-}
-
-func groupMeta(job *api.Job, group *api.TaskGroup) []definition {
-	leftOut := map[string]string{}
-	if job.Dispatched && job.ParameterizedJob != nil {
-		for _, key := range job.ParameterizedJob.MetaOptional {
-			leftOut[key] = ""
-		}
-	}
-	return slices.Concat(metaDefinitions(leftOut), metaDefinitions(job.Meta), metaDefinitions(group.Meta))
-}
-
-// metaDefinitions gives each key in upper case and as written. The written
-// forms come last, so "TIER" beats the upper-case form of "tier".
-func metaDefinitions(meta map[string]string) []definition {
-	definitions := make([]definition, metaForms*len(meta))
-	for i, d := range sortedDefinitions(meta) {
-		definitions[i] = definition{"NOMAD_META_" + strings.ToUpper(d.name), d.text}
-		definitions[len(meta)+i] = definition{"NOMAD_META_" + d.name, d.text}
-	}
-	return definitions
 }

@@ -26,16 +26,21 @@ var ErrTooLarge = errors.New("the expanded environment is over the limit of 16 M
 // immutable, shares no memory with its inputs, and is safe for concurrent use.
 type Env struct {
 	shared *allocation
+	// task is empty for the group.
+	task string
 	// layers go from the lowest precedence to the highest.
 	layers []layer
 }
 
 // allocation holds what the environments of one allocation have in common.
 type allocation struct {
-	budget   *Budget
-	node     nodeValues
-	builtins layer
+	budget *Budget
+	node   nodeValues
+	// builtins are the lowest layers.
+	builtins []layer
 	meta     []definition
+	// metaKeys holds job and group meta as written.
+	metaKeys map[string]string
 	// plainMeta is the meta of every task that has none of its own. It is nil if
 	// job or group meta has a reference, which each task may expand differently.
 	plainMeta *layer
@@ -67,19 +72,20 @@ func (b *Budget) New(alloc *api.Allocation, node *api.Node) (Env, error) {
 	base := Env{shared: &allocation{
 		budget:    b,
 		node:      nodeValuesOf(alloc.Job, node),
-		builtins:  b.literalLayer(allocationBuiltins(alloc, group, node)),
+		builtins:  []layer{b.siblingPorts(alloc), b.literalLayer(allocationBuiltins(alloc, group, node))},
+		metaKeys:  merged(alloc.Job.Meta, group.Meta),
 		meta:      groupMeta(alloc.Job, group),
-		resources: taskResources(alloc),
+		resources: taskResources(alloc, group),
 	}}
 	for _, definitions := range base.shared.resources {
 		if err := b.Spend(len(definitions), 0); err != nil {
 			return Env{}, err
 		}
 	}
-	base.layers = []layer{base.shared.builtins}
+	base.layers = base.shared.builtins
 	env, err := base.withMeta(nil)
 	if err == nil && !slices.ContainsFunc(base.shared.meta, definition.hasReference) {
-		base.shared.plainMeta = &env.layers[1]
+		base.shared.plainMeta = &env.layers[len(env.layers)-1]
 	}
 	return env, err
 }
@@ -111,7 +117,7 @@ func (e Env) WithTask(task *api.Task) (Env, error) {
 	if err := e.shared.budget.admit(own); err != nil {
 		return Env{}, err
 	}
-	e.layers = []layer{e.shared.builtins, e.budget().literalLayer(builtins)}
+	e.task, e.layers = task.Name, append(slices.Clip(e.shared.builtins), e.budget().literalLayer(builtins))
 	e, err := e.withMeta(task.Meta)
 	if err != nil {
 		return Env{}, err
@@ -139,7 +145,11 @@ func (e Env) withMeta(taskMeta map[string]string) (Env, error) {
 		}
 		meta[i].name, room = name, room-len(name)
 	}
-	return e.withLayer(meta)
+	e, err := e.withLayer(meta)
+	if err == nil {
+		e.layers[len(e.layers)-1].ambiguous = ambiguousMeta(e.shared.metaKeys, maps.Clone(taskMeta))
+	}
+	return e, err
 }
 
 // Expand replaces each ${name} in s, in one pass. Unknown names and anything
@@ -161,7 +171,9 @@ func (e Env) Variables() map[string]string {
 	values := map[string]string{}
 	for _, l := range e.layers {
 		for name, v := range l.exported {
-			values[name] = v.value
+			if e.sees(v) {
+				values[name] = v.value
+			}
 		}
 	}
 	return values
@@ -177,10 +189,12 @@ func (e Env) Names() []string {
 	return slices.Compact(names)
 }
 
+func (e Env) sees(v *variable) bool { return v != nil && (e.task == "" || v.hiddenFrom != e.task) }
+
 // find looks a name up as a service sees it.
 func (e Env) find(name string) *variable {
 	for _, l := range slices.Backward(e.layers) {
-		if v := l.exported[name]; v != nil {
+		if v := l.exported[name]; e.sees(v) {
 			return v
 		}
 	}
@@ -197,7 +211,7 @@ func (e Env) findAsDefined(name string) *variable {
 		return v
 	}
 	for _, l := range slices.Backward(e.layers) {
-		if v := l.defined[name]; v != nil {
+		if v := l.defined[name]; e.sees(v) {
 			return v
 		}
 	}

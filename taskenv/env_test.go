@@ -1,6 +1,7 @@
 package taskenv_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
@@ -98,4 +99,41 @@ func TestUpstreamsHaveBothSpellings(t *testing.T) {
 	proxy := &api.ConsulProxy{Upstreams: []*api.ConsulUpstream{{DestinationName: "count-api", LocalBindPort: 8080}}}
 	alloc := testutil.Alloc(t, testutil.Group([]*api.Service{{Name: "web", Connect: &api.ConsulConnect{SidecarService: &api.ConsulSidecarService{Proxy: proxy}}}}))
 	must.Eq(t, "127.0.0.1:8080 8080", expand(t, envOf(t, alloc, &api.Task{Name: "app"}), "${NOMAD_UPSTREAM_ADDR_count_api} ${NOMAD_UPSTREAM_PORT_count-api}"))
+}
+
+func TestMetaKeysThatGiveOneVariable(t *testing.T) {
+	t.Parallel()
+	task := &api.Task{
+		Name: "app",
+		Meta: values{"a": "task", "same": "task", "equal": "x", "c_d": "task", "set": "task"},
+		Env:  values{"VIA": "${NOMAD_META_A}", "NOMAD_META_SET": "env"},
+	}
+	group := testutil.Group(nil, task)
+	group.Meta = values{"A": "group", "same": "group", "EQUAL": "x", "c-d": "group", "SET": "group"}
+	env := envOf(t, testutil.Alloc(t, group), task)
+	for name, want := range map[string][]string{
+		"NOMAD_META_A": {"NOMAD_META_A"}, "VIA": {"NOMAD_META_A"}, "NOMAD_META_c_d": {"NOMAD_META_c_d"},
+		"NOMAD_META_a": nil, "NOMAD_META_SAME": nil, "NOMAD_META_EQUAL": nil, "NOMAD_META_SET": nil,
+	} {
+		must.Eq(t, want, env.Trace("${"+name+"}").Ambiguous, must.Sprint(name))
+	}
+}
+
+func TestReservedCoresAndIPv6(t *testing.T) {
+	t.Parallel()
+	const sent = `{
+		"TaskGroup": "web", "Job": {"TaskGroups": [{"Name": "web", "Tasks": [{"Name": "app", "Resources": {"Cores": 5}}]}]},
+		"AllocatedResources": {"Tasks": {"app": {
+			"Cpu": {"ReservedCores": [7, 0, 1, 2, 5]}, "Networks": [{"IP": "::1", "DynamicPorts": [{"Label": "a-b", "Value": 80}]}]
+		}}}
+	}`
+	var whole taskenv.Allocation
+	must.NoError(t, json.Unmarshal([]byte(sent), &whole))
+	task := whole.Job.TaskGroups[0].Tasks[0]
+	must.Eq(t, "0-2,5,7 ::1 ${NOMAD_IPv4_a-b}", expand(t, envOf(t, &whole.Allocation, task), "${NOMAD_CPU_CORES} ${NOMAD_IPv6_a-b} ${NOMAD_IPv4_a-b}"))
+
+	// Cores that were lost on the way are unknown, not absent.
+	var partial api.Allocation
+	must.NoError(t, json.Unmarshal([]byte(sent), &partial))
+	must.MapNotContainsKey(t, envOf(t, &partial, task).Variables(), "NOMAD_CPU_CORES")
 }

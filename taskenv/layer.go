@@ -19,6 +19,8 @@ type variable struct {
 	uses        []*variable
 	// unordered marks a value that refers to another of its own layer.
 	unordered bool
+	// hiddenFrom is the one task that does not see the variable, if any.
+	hiddenFrom string
 }
 
 // layer is one level of precedence.
@@ -26,6 +28,8 @@ type layer struct {
 	defined  map[string]*variable
 	exported map[string]*variable
 	bytes    int
+	// ambiguous is [ambiguousMeta] for the layer of meta, and otherwise nil.
+	ambiguous func() map[string]bool
 }
 
 func sortedDefinitions(values map[string]string) []definition {

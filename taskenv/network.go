@@ -1,9 +1,12 @@
 package taskenv
 
 import (
+	"cmp"
+	"maps"
 	"net"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/hashicorp/nomad/api"
 )
@@ -47,10 +50,43 @@ func taskPorts(networks []*api.NetworkResource) []definition {
 	for _, network := range networks {
 		for _, port := range portsOf(network) {
 			host := strconv.Itoa(port.Value)
+			family := "NOMAD_IPv4_"
+			if strings.Contains(network.IP, ":") {
+				family = "NOMAD_IPv6_"
+			}
 			definitions = append(definitions, portDefinitions(port.Label, network.IP, host, host)...)
+			definitions = append(definitions, definition{family + port.Label, network.IP})
 		}
 	}
 	return definitions
+}
+
+// siblingPorts names the ports of each task's own network after that task. All
+// environments share the layer, and a task does not see its own part.
+func (b *Budget) siblingPorts(alloc *api.Allocation) layer {
+	if alloc.AllocatedResources == nil {
+		return layer{}
+	}
+	var definitions []definition
+	var owners []string
+	for _, task := range slices.Sorted(maps.Keys(alloc.AllocatedResources.Tasks)) {
+		for _, network := range cmp.Or(alloc.AllocatedResources.Tasks[task], &api.AllocatedTaskResources{}).Networks {
+			for _, port := range portsOf(network) {
+				label, host := task+"_"+port.Label, strconv.Itoa(port.Value)
+				definitions = append(definitions,
+					definition{"NOMAD_IP_" + label, network.IP},
+					definition{"NOMAD_ADDR_" + label, net.JoinHostPort(network.IP, host)},
+					definition{"NOMAD_PORT_" + label, host},
+				)
+				owners = append(owners, task)
+			}
+		}
+	}
+	l := b.literalLayer(definitions)
+	for i, d := range definitions {
+		l.defined[d.name].hiddenFrom = owners[i/siblingPortForms]
+	}
+	return l
 }
 
 func portsOf(network *api.NetworkResource) []api.Port {

@@ -26,6 +26,8 @@ var probes = []string{
 	"${NOMAD_PORT_admin_ui}", "${NOMAD_PORT_admin-ui}", "${NOMAD_HOST_PORT_admin_ui}", "${NOMAD_ALLOC_PORT_admin-ui}", "${NOMAD_ADDR_admin_ui}",
 	"${NOMAD_HOST_ADDR_admin-ui}", "${NOMAD_HOST_IP_admin-ui}", "${NOMAD_IP_admin_ui}", "${NOMAD_PORT_same}", "${NOMAD_ALLOC_PORT_same}",
 	"${NOMAD_PORT_legacy}", "${NOMAD_ADDR_legacy}", "${NOMAD_HOST_PORT_legacy}", "${NOMAD_IP_legacy}",
+	"${NOMAD_CPU_CORES}", "${NOMAD_IPv4_legacy}", "${NOMAD_IPv6_legacy}", "${NOMAD_IPv4_same}", "${NOMAD_IPv4_other_legacy}",
+	"${NOMAD_PORT_other_legacy}", "${NOMAD_IP_other_legacy}", "${NOMAD_ADDR_other_legacy}", "${NOMAD_HOST_PORT_other_legacy}", "${NOMAD_PORT_app_same}",
 	"${DASHED}", "${CLEANED}", "${SELF}", "${my-var}", "${my_var}", "${FROM_NODE}", "${LITERAL}", "${SIBLING}",
 }
 

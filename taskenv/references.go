@@ -62,6 +62,9 @@ type Trace struct {
 	// level (meta to meta, env to env). Nomad expands such values in random
 	// order, so it may arrive at another result.
 	Unordered []string
+	// Ambiguous are those among them that two meta keys give different values, as
+	// "A" and "a" can. Nomad picks one of the values at random.
+	Ambiguous []string
 }
 
 // Trace follows the references in s. It stops early if a [Budget] runs out.
@@ -80,6 +83,9 @@ func (e Env) Trace(s string) Trace {
 		if v.unordered {
 			trace.Unordered = append(trace.Unordered, v.name)
 		}
+		if slices.ContainsFunc(e.layers, func(l layer) bool { return l.ambiguous != nil && l.exported[v.name] == v && l.ambiguous()[v.name] }) {
+			trace.Ambiguous = append(trace.Ambiguous, v.name)
+		}
 		for _, used := range v.uses {
 			visit(used)
 		}
@@ -89,6 +95,7 @@ func (e Env) Trace(s string) Trace {
 	}
 	slices.Sort(trace.Variables)
 	slices.Sort(trace.Unordered)
+	slices.Sort(trace.Ambiguous)
 	trace.Variables = slices.Compact(trace.Variables)
 	return trace
 }

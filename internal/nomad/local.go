@@ -18,6 +18,7 @@ import (
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/reload"
 	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/taskenv"
 )
 
 const (
@@ -141,11 +142,14 @@ func (l *Local) Allocation(ctx context.Context, id string, index uint64) (*api.A
 	if index > 0 {
 		options.WaitTime = blockingWait
 	}
-	alloc, err := getLocal[*api.Allocation](ctx, l, "/v1/allocation/"+url.PathEscape(id), options)
+	alloc, err := getLocal[taskenv.Allocation](ctx, l, "/v1/allocation/"+url.PathEscape(id), options)
 	if NotFound(err, "alloc") {
 		return nil, fmt.Errorf("%w %s", ErrUnknownAlloc, id)
 	}
-	return alloc, l.explain("reading allocation "+id+" from Nomad", "read-job in its namespace", err)
+	if err != nil {
+		return nil, l.explain("reading allocation "+id+" from Nomad", "read-job in its namespace", err)
+	}
+	return &alloc.Allocation, nil
 }
 
 func (l *Local) explain(doing, needs string, err error) error {

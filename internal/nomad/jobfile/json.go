@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/internal/textfile"
+	"github.com/consulhook/consulhook/taskenv"
 )
 
 // ReadJob reads a job in HCL, or in JSON that is bare or wrapped in {"Job": ...}.
@@ -37,11 +38,14 @@ func ReadJob(ctx context.Context, path string, variables Variables) (*api.Job, e
 // ReadAllocation reads what `nomad alloc status -json ID` prints.
 func ReadAllocation(path string) (*api.Allocation, error) {
 	return read(path, file(path), func(text string) (*api.Allocation, error) {
-		alloc, err := decode[api.Allocation](text, "an allocation")
-		if err == nil && (alloc.ID == "" || alloc.Job == nil) {
+		alloc, err := decode[taskenv.Allocation](text, "an allocation")
+		if err != nil {
+			return nil, err
+		}
+		if alloc.ID == "" || alloc.Job == nil {
 			err = errors.New("this JSON is not an allocation: it needs an ID and a Job, as `nomad alloc status -json ID` prints them")
 		}
-		return alloc, err
+		return &alloc.Allocation, err
 	})
 }
 
@@ -117,7 +121,7 @@ func decodeJob(text string) (*api.Job, error) {
 	return job, nil
 }
 
-func decode[T jobDocument | api.Allocation | api.Node](text, what string) (*T, error) {
+func decode[T jobDocument | taskenv.Allocation | api.Node](text, what string) (*T, error) {
 	if err := checkCounts(text); err != nil {
 		return nil, err
 	}

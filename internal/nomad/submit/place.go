@@ -6,12 +6,14 @@ import (
 	"slices"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/taskenv"
 )
 
 const firstDynamicPort = 20000
 
 // Place returns an allocation of a registered job's group. It names no node, and
-// its dynamic ports are samples that differ for each index.
+// its dynamic ports and reserved cores are samples that differ for each index.
 func Place(job *api.Job, group *api.TaskGroup, allocID string, index int) *api.Allocation {
 	resources := &api.AllocatedResources{Tasks: map[string]*api.AllocatedTaskResources{}}
 	next := firstDynamicPort + index
@@ -41,6 +43,9 @@ func Place(job *api.Job, group *api.TaskGroup, allocID string, index int) *api.A
 			Memory:   api.AllocatedMemoryResources{MemoryMB: amount(asked.MemoryMB, *defaults.MemoryMB), MemoryMaxMB: amount(asked.MemoryMaxMB, 0)},
 			Networks: []*api.NetworkResource{{IP: ip, DynamicPorts: assign(asked.Networks)}},
 		}
+		if cores := amount(asked.Cores, 0); cores > 0 {
+			taskenv.ReserveCores(resources.Tasks[task.Name], sampleCores(index, cores)...)
+		}
 	}
 	return &api.Allocation{
 		ID:                 allocID,
@@ -53,6 +58,16 @@ func Place(job *api.Job, group *api.TaskGroup, allocID string, index int) *api.A
 		DesiredStatus:      api.AllocDesiredStatusRun,
 		ClientStatus:       api.AllocClientStatusPending,
 	}
+}
+
+func sampleCores(first int, count int64) []uint16 {
+	// A longer run would look no different in a name.
+	const most = 64
+	cores := make([]uint16, min(count, most))
+	for i := range cores {
+		cores[i] = uint16(first + i)
+	}
+	return cores
 }
 
 func amount(asked *int, otherwise int) int64 {
