@@ -6,17 +6,14 @@ import (
 	"strings"
 )
 
-// NewerConsul rewrites the errors of Consul 1.8 to those of 1.15 and later, as
-// their source, their changelog and their users' logs give them.
+// NewerConsul rewrites those errors of Consul 1.8 that consulhook tells apart into
+// the wording of 1.15 and later. It changes no behaviour, so it does not stand in
+// for a run on a newer Consul.
 func NewerConsul() Fault {
 	return func(w http.ResponseWriter, r *http.Request, next http.Handler) {
 		if r.Method == http.MethodDelete && strings.HasPrefix(r.URL.Path, "/v1/acl/token/") && tokenUnknown(r, next) {
 			// It answers the same whether the token or the caller's own is gone.
 			Answer(http.StatusNotFound, "Cannot find token to delete")(w, r, next)
-			return
-		}
-		if r.URL.Path == "/v1/acl/logout" && r.Header.Get("X-Consul-Token") == "" {
-			Answer(http.StatusUnauthorized, "Supplied token does not exist")(w, r, next)
 			return
 		}
 		Rewrite(func(r *http.Request, reply *Reply) {
@@ -32,7 +29,7 @@ func NewerConsul() Fault {
 
 // NewerBeforeBootstrap makes a Consul 1.8 whose ACLs are not bootstrapped say so,
 // as 1.15 and later do when they look up a token to authorize a request. Reading
-// a token and logging in involve no such look-up.
+// one's own token and logging in involve no such look-up.
 func NewerBeforeBootstrap() Fault {
 	return Rewrite(func(r *http.Request, reply *Reply) {
 		token := r.Header.Get("X-Consul-Token")
@@ -49,13 +46,11 @@ var newerAnswers = []struct {
 	body      string
 }{
 	{"/v1/acl/login", "ACL not found", 403, `rpc error making call: ACL not found: auth method "unknown" not found`},
-	{"/v1/acl/login", "bind name for bind target is invalid", 500, "rpc error making call: invalid bind name"},
+	{"/v1/acl/login", "bind name for bind target is invalid", 500, `rpc error making call: invalid bind name: "unknown"`},
 	{"/v1/acl/logout", "Permission denied", 403, "Permission denied: token wasn't created via login"},
-	{"/v1/acl/token/self", "ACL not found", 403, "token does not exist: ACL not found"},
-	{"/v1/acl/token/", "ACL not found", 404, "Requested token does not exist: ACL not found"},
+	{"/v1/acl/token/", "ACL not found", 403, "token does not exist: ACL not found"},
 	{"/v1/acl/policy/name/", "ACL not found", 404, "Requested policy does not exist: ACL not found"},
 	{"/v1/agent/service/deregister/", "Unknown service", 404, `Unknown service ID "unknown". Ensure that the service ID is passed, not the service name.`},
-	{"/v1/agent/check/deregister/", "Unknown check", 404, `Unknown check ID "unknown". Ensure that the check ID is passed, not the check name.`},
 }
 
 func tokenUnknown(deletion *http.Request, server http.Handler) bool {
