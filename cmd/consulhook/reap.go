@@ -4,8 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
+	"os/signal"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
@@ -16,6 +19,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/reap"
+	"github.com/consulhook/consulhook/internal/reload"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -54,7 +58,10 @@ has taken the node over, or --lost-after has passed.
 
 The Consul token needs write on acl and on every node and service (read is
 enough for a report). The Nomad token needs read-job on every namespace and
-read on nodes, in every region.`,
+read on nodes, in every region.
+
+With --watch, the first pass waits for both systems to have a leader. Certificates,
+keys, CAs and CONSUL_HTTP_TOKEN_FILE are read again when they change, and on SIGHUP.`,
 		Example: `  consulhook reap
   consulhook reap --apply --grace 10m
   consulhook reap --apply --sole-cluster --watch 5m --metrics-addr 127.0.0.1:9464`,
@@ -101,7 +108,7 @@ func (f *reapFlags) validate(cmd *cobra.Command) error {
 	return nil
 }
 
-func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
+func (f *reapFlags) run(cmd *cobra.Command, _ []string) error {
 	if err := f.validate(cmd); err != nil {
 		return err
 	}
@@ -115,25 +122,24 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		f.AuthMethods = nil
 	}
 	f.Logger = newLogger(cmd)
-	// Under a rate limit, many requests wait. One line now and then is enough.
-	seldom := rate.Sometimes{Interval: 10 * time.Second}
-	retry := request.Retry{For: f.wait, Flag: "--wait", Waiting: func(err error) {
-		seldom.Do(func() { f.Logger.Info("a request failed; trying again", "error", printable(err.Error())) })
-	}}
-	if f.Nomad, err = nomad.New(nomadapi.DefaultConfig(), retry); err != nil {
+	var files reload.Watcher
+	if err := f.connect(&files); err != nil {
 		return err
 	}
-	if f.Consul, err = consul.New(consulapi.DefaultConfig(), retry); err != nil {
-		return err
+	stopSignals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if f.watch > 0 {
+		defer files.Start(f.Logger)()
+	} else {
+		stopSignals = append(stopSignals, syscall.SIGHUP)
 	}
-	metrics := reap.NewMetrics()
+	ctx, stop := signal.NotifyContext(cmd.Context(), stopSignals...)
+	defer stop()
+	metrics := reap.NewMetrics(&files)
 	_, stopMetrics, err := serveMetrics(f.metricsAddr, metrics, f.Logger)
 	if err != nil {
 		return err
 	}
 	defer stopMetrics()
-	ctx, stop := interruptible(cmd)
-	defer stop()
 	reaper := reap.New(f.Config)
 	if f.watch == 0 {
 		report, err := reaper.Pass(ctx)
@@ -142,8 +148,30 @@ func (f *reapFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	reaper.Watch(ctx, f.watch, func(report reap.Report, err error) {
 		metrics.Record(report)
 		if err := errors.Join(err, f.print(cmd, report)); err != nil {
-			f.Logger.Error("the pass failed", "error", printable(strings.ReplaceAll(err.Error(), "\n", "; ")), "next_in", f.watch)
+			f.Logger.Error("the pass failed", "error", printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
 		}
 	})
 	return nil
+}
+
+// connect makes clients that follow the certificates and the token file.
+func (f *reapFlags) connect(files *reload.Watcher) error {
+	// Under a rate limit, many requests wait. One line now and then is enough.
+	seldom := rate.Sometimes{Interval: 10 * time.Second}
+	retry := request.Retry{For: f.wait, Flag: "--wait", Waiting: func(err error) {
+		seldom.Do(func() { f.Logger.Info("a request failed; trying again", "error", printable(err.Error())) })
+	}}
+	toNomad, err := files.Nomad(nomadapi.DefaultConfig())
+	if err != nil {
+		return err
+	}
+	if f.Nomad, err = nomad.New(toNomad, retry); err != nil {
+		return err
+	}
+	toConsul, err := files.Consul(consulapi.DefaultConfig())
+	if err != nil {
+		return err
+	}
+	f.Consul, err = consul.New(toConsul.Config(request.MaxInFlight), retry)
+	return err
 }

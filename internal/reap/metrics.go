@@ -9,6 +9,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/consulhook/consulhook/internal/reload"
 )
 
 // Metrics serves /metrics for Prometheus; /health, which answers 503 if the
@@ -22,10 +24,10 @@ type Metrics struct {
 	failing, ready       atomic.Bool
 }
 
-// NewMetrics returns metrics in which every series already exists.
-func NewMetrics() *Metrics {
+// NewMetrics returns metrics in which every series already exists, and those of files.
+func NewMetrics(files *reload.Watcher) *Metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(files.Collector("consulhook_reap_"), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	register := promauto.With(registry)
 	mux := http.NewServeMux()
 	m := &Metrics{

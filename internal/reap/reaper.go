@@ -144,19 +144,6 @@ func policyHint(err error) string {
 	return ""
 }
 
-// Watch runs passes with a pause between them, whatever their errors, until ctx ends.
-func (r *Reaper) Watch(ctx context.Context, pause time.Duration, done func(Report, error)) {
-	for {
-		report, err := r.Pass(ctx)
-		if ctx.Err() == nil || len(report.Items) > 0 {
-			done(report, err)
-		}
-		if request.Sleep(ctx, pause) != nil {
-			return
-		}
-	}
-}
-
 func (r *Reaper) lookTwice(ctx context.Context) (findings, error) {
 	if err := r.checkAddresses(ctx); err != nil {
 		return findings{}, err
@@ -175,18 +162,6 @@ func (r *Reaper) lookTwice(ctx context.Context) (findings, error) {
 		second.things = atBothLooks(dead, second.things)
 	}
 	return second, err
-}
-
-// checkAddresses fails at once if nothing listens at an address, where a scan
-// would keep trying.
-func (r *Reaper) checkAddresses(ctx context.Context) error {
-	if _, err := r.config.Consul.Once().Leader(ctx); request.NoConnection(err) {
-		return r.config.Consul.Explain("connecting to Consul", "", err)
-	}
-	if _, err := r.config.Nomad.Once().Keys(ctx); request.NoConnection(err) {
-		return r.config.Nomad.Explain("connecting to Nomad", "", err)
-	}
-	return nil
 }
 
 // look makes one scan. It reads Consul before Nomad, so that Nomad already
