@@ -77,6 +77,7 @@ func Run(options Options) (int, error) {
 	defer manager.Close()
 
 	s := newSupervisor(options, delivery)
+	s.catchSignals()
 	spec := identity.spec(options.AuthMethod)
 	keeper, err := manager.Keep(spec.Stamp.AllocID, identity, s.publish)
 	if err != nil {

@@ -41,7 +41,7 @@ type supervisor struct {
 }
 
 func newSupervisor(options Options, delivery *delivery) *supervisor {
-	s := &supervisor{
+	return &supervisor{
 		options:   options,
 		log:       options.Logger,
 		delivery:  delivery,
@@ -50,6 +50,10 @@ func newSupervisor(options Options, delivery *delivery) *supervisor {
 		handovers: make(chan handover),
 		ended:     make(chan struct{}),
 	}
+}
+
+// catchSignals takes this process's signals over for good.
+func (s *supervisor) catchSignals() {
 	// A signal is dropped when its channel is full, so each of these has its own.
 	stops := []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT}
 	for _, stop := range stops {
@@ -66,7 +70,6 @@ func newSupervisor(options Options, delivery *delivery) *supervisor {
 			signal.Notify(s.signals, other)
 		}
 	}
-	return s
 }
 
 // publish returns nil once the command has no more use for the token before this one.

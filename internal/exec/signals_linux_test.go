@@ -12,6 +12,7 @@ import (
 
 func TestAStormOfSignalsDoesNotCrowdOutAStop(t *testing.T) {
 	s := newSupervisor(Options{}, nil)
+	s.catchSignals()
 	defer signal.Reset()
 	for len(s.signals) < cap(s.signals) {
 		s.signals <- syscall.SIGUSR1
