@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/consulhook/consulhook/internal/relay"
 )
 
 const (
@@ -23,7 +25,13 @@ const (
 func main() {
 	root := newRootCommand()
 	root.SetArgs(withLongVarFlags(os.Args[1:]))
-	os.Exit(exitCode(root.ExecuteC()))
+	cmd, err := root.ExecuteC()
+	code := exitCode(cmd, err)
+	// This is here, and not in the command, so that it follows a wrong flag too.
+	if code != 0 && cmd.Name() == "proxy" {
+		relay.TurnAway()
+	}
+	os.Exit(code)
 }
 
 func newRootCommand() *cobra.Command {

@@ -3,14 +3,19 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/internal/proxy"
 	"github.com/consulhook/consulhook/internal/relay"
+	"github.com/consulhook/consulhook/internal/reload"
 )
 
 type proxyFlags struct {
@@ -38,7 +43,12 @@ Run it on each client node, and put these lines in Nomad's consul block:
 
 The CONSUL_* variables name the real Consul agent and hold the token from Nomad's
 consul block. The NOMAD_* variables name the local Nomad agent. The proxy needs no
-Nomad token. On SIGTERM it finishes the requests under way, and keeps the tokens.`,
+Nomad token.
+
+It reads its certificates and CONSUL_HTTP_TOKEN_FILE again when they change, and on
+SIGHUP. On SIGTERM it finishes the requests under way, and keeps the tokens. It
+serves on a socket from systemd that has the address of a listen flag; a restart
+then closes no port.`,
 		Example: `  consulhook proxy --listen 127.0.0.1:8510 --nomad-data-dir /opt/nomad/data \
       --state-dir /var/lib/consulhook --metrics-addr 127.0.0.1:9465`,
 		Args: cobra.NoArgs,
@@ -46,13 +56,15 @@ Nomad token. On SIGTERM it finishes the requests under way, and keeps the tokens
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.relay.Listen, "listen", "", "the `host:port` that Nomad's consul block points at (required)")
+	flags.StringVar(&f.relay.GRPC.Listen, "grpc-listen", "", "pass gRPC from this `host:port` on to CONSUL_GRPC_ADDR, for sidecars and gateways; Nomad's grpc_address points here")
+	flags.BoolVar(&f.relay.GRPC.PlainText, "grpc-plaintext", false, "serve --grpc-listen without TLS, even with --tls-cert")
 	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, the file that holds the tokens across restarts (required)")
 	flags.DurationVar(&f.Budget, "retry-for", consultoken.DefaultBudget, "how long to retry a login; Nomad's consul timeout must be longer")
 	flags.StringVar(&f.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
 	flags.BoolVar(&f.register, "register", true, "register the proxy in Consul as the service "+fleet.Service+", for status --all; turn off with --register=false")
 	flags.StringVar(&f.relay.TLS.Cert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")
 	flags.StringVar(&f.relay.TLS.Key, "tls-key", "", "the key `file` of --tls-cert")
-	flags.StringVar(&f.relay.TLS.ClientCA, "tls-client-ca", "", "accept only callers with a certificate from the CA in this `file`")
+	flags.StringVar(&f.relay.TLS.CA, "tls-client-ca", "", "accept only callers with a certificate from the CA in this `file`")
 	f.node.register(flags)
 	return cmd
 }
@@ -63,11 +75,13 @@ func (f *proxyFlags) check() error {
 		return usageError("--listen, --nomad-data-dir and --state-dir are required")
 	case !isAddress(f.relay.Listen):
 		return usageError("--listen takes host:port, such as 127.0.0.1:8510")
+	case !isAddress(f.relay.GRPC.Listen):
+		return usageError("--grpc-listen takes host:port, such as 127.0.0.1:8512")
 	case !isAddress(f.metricsAddr):
 		return badMetricsAddr
 	case (f.relay.TLS.Cert == "") != (f.relay.TLS.Key == ""):
 		return usageError("--tls-cert and --tls-key go together")
-	case f.relay.TLS.ClientCA != "" && f.relay.TLS.Cert == "":
+	case f.relay.TLS.CA != "" && f.relay.TLS.Cert == "":
 		return usageError("--tls-client-ca needs --tls-cert and --tls-key")
 	case f.Budget <= 0 || f.Budget > consultoken.MaxBudget:
 		return usageError(fmt.Sprintf("--retry-for must be more than 0, and at most %s", consultoken.MaxBudget))
@@ -79,21 +93,27 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	if err := f.check(); err != nil {
 		return err
 	}
+	f.Logger, f.relay.Files = newLogger(cmd), new(reload.Watcher)
+	defer f.relay.Files.Start(f.Logger)()
+	f.node.Files = f.relay.Files
 	if f.Nomad, err = f.node.localNomad(cmd); err != nil {
 		return err
 	}
-	ctx, stop := interruptible(cmd)
+	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	outliveReaders()
 	useOneCore()
-	f.Consul, f.CheckEvery, f.Logger = f.node.cluster(), f.node.checkEvery, newLogger(cmd)
+	f.Consul, f.CheckEvery = f.node.cluster(), f.node.checkEvery
 	f.relay.Consul, f.relay.LoginBudget, f.relay.Logger = f.Consul.Config, f.Budget, f.Logger
+	f.relay.GRPC.Consul = os.Getenv(consulapi.GRPCAddrEnvName)
+	f.relay.GRPC.CA, f.relay.GRPC.CAFolder = os.Getenv(consulapi.GRPCCAFileEnvName), os.Getenv(consulapi.GRPCCAPathEnvName)
 	r, err := relay.Open(f.relay)
 	if err != nil {
 		return err
 	}
 	defer r.Close()
 	f.Upstream, f.Problems, f.Version = r, r.Problems, programVersion()
+	f.Consul.Config, f.Collectors, f.GRPCAddress = r.ConsulConfig(), r.Collectors(), r.GRPCAddress()
 	p, err := proxy.Open(f.Options)
 	if err != nil {
 		return err
@@ -107,7 +127,7 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	if f.register {
 		stopReporting, err := fleet.Register(ctx, fleet.Proxy{
 			Consul: f.Consul.Config, NodeID: f.Nomad.NodeID, Problems: p.Problems, Version: f.Version,
-			Address: f.relay.Listen, MetricsAddress: metricsAddr, Logger: f.Logger,
+			Address: f.relay.Listen, GRPCAddress: f.GRPCAddress, MetricsAddress: metricsAddr, Logger: f.Logger,
 		})
 		if err != nil {
 			return err

@@ -99,7 +99,10 @@ func TestProxyPassesRequestsOnUnchanged(t *testing.T) {
 		} {
 			var heard []*http.Request
 			rule := recorder.Inject(testutil.Match{}, func(w http.ResponseWriter, request *http.Request, next http.Handler) {
-				heard = append(heard, request.Clone(t.Context()))
+				// The proxy makes calls of its own too.
+				if request.Header.Get("Authorization") != "" {
+					heard = append(heard, request.Clone(t.Context()))
+				}
 				next.ServeHTTP(w, request)
 			})
 			var answers []testutil.Reply
@@ -148,11 +151,12 @@ func TestProxyPassesRequestsOnUnchanged(t *testing.T) {
 		r.awaitRequest(t, testutil.Match{Path: "/v1/kv/slow"})
 
 		r.process.signal(t, syscall.SIGTERM)
-		for range count {
-			must.ErrorContains(t, <-ended, "the proxy is stopping")
-		}
+		r.process.awaitOutput(t, "stopping")
 		close(release)
 		must.NoError(t, <-written)
+		for range count {
+			must.NoError(t, <-ended)
+		}
 		r.process.mustExit(t, 0)
 	})
 }

@@ -52,6 +52,8 @@ type Options struct {
 	Problems   func() []string
 	Collectors []prometheus.Collector
 	Version    string
+	// GRPCAddress is where gRPC is passed on, or empty.
+	GRPCAddress string
 }
 
 // nomadWait is how long a login waits for a Nomad that is slow, before it falls back.

@@ -31,7 +31,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case "GET " + selfPath:
 		p.serveSelf(w, r)
 	case "GET " + consul.ProxyInfoPath:
-		writeJSON(w, consul.ProxyInfo{BudgetSeconds: p.options.Budget.Seconds()})
+		writeJSON(w, consul.ProxyInfo{BudgetSeconds: p.options.Budget.Seconds(), GRPCAddress: p.options.GRPCAddress})
 	default:
 		p.forward.ServeHTTP(w, r)
 	}

@@ -1,84 +1,69 @@
 package relay
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
-	"errors"
 	"fmt"
 	"net"
-	"os"
+	"net/url"
 	"slices"
 	"strconv"
 	"time"
 )
 
-// TLSFiles make the proxy serve HTTPS. ClientCA also makes it demand a client certificate.
-type TLSFiles struct{ Cert, Key, ClientCA string }
+// agent is an address of the Consul agent.
+type agent struct {
+	url *url.URL
+	// socket is the path of a Unix socket, if that is what is dialled in place of the URL's host.
+	socket string
+}
 
-// listen refuses an address at which the proxy would give more than Consul does, or call itself.
-func listen(address string, files TLSFiles, consul *upstream) (net.Listener, error) {
+func (a agent) String() string {
+	if a.socket != "" {
+		return "unix://" + a.socket
+	}
+	return a.url.String()
+}
+
+// listen refuses an address at which the proxy would expose tokens, or call itself.
+// flag and variable are where the operator set the address and the agent. config is nil for plain text.
+func listen(flag, address string, config *tls.Config, variable string, consul agent) (listener net.Listener, fromSystemd bool, err error) {
 	local, err := net.ResolveTCPAddr("tcp", address)
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("--listen: %w", err)
+		return nil, false, fmt.Errorf("%s: %w", flag, err)
 	case consul.isAt(local):
-		return nil, fmt.Errorf("the proxy would be its own upstream, since CONSUL_HTTP_ADDR is %s; set that to the real Consul agent, and give --listen another port", consul.url.Host)
-	case !local.IP.IsLoopback() && files.Cert == "":
-		return nil, fmt.Errorf("--listen %s is not a loopback address, so tokens would cross the network in plain text; use 127.0.0.1, or add --tls-cert and --tls-key", address)
-	case consul.showsCertificate && files.ClientCA == "":
-		return nil, errors.New("the proxy shows Consul a client certificate (CONSUL_CLIENT_CERT), so its callers must show one too; add --tls-cert, --tls-key and --tls-client-ca")
+		return nil, false, fmt.Errorf("the proxy would be its own upstream, since %s is %s; set that to the real Consul agent, and give %s another port", variable, consul.url.Host, flag)
+	case !local.IP.IsLoopback() && config == nil:
+		return nil, false, fmt.Errorf("%s %s is not a loopback address, so tokens would cross the network in plain text; use 127.0.0.1, or serve TLS with --tls-cert and --tls-key", flag, address)
 	}
-	config, err := files.load()
-	if err != nil {
-		return nil, err
+	listener = systemdListener(local)
+	fromSystemd = listener != nil
+	if !fromSystemd {
+		if listener, err = net.ListenTCP("tcp", local); err != nil {
+			return nil, false, fmt.Errorf("%s: %w", flag, err)
+		}
 	}
-	listener, err := net.ListenTCP("tcp", local)
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("--listen: %w", err)
-	case config != nil:
-		return tls.NewListener(listener, config), nil
+	if config != nil {
+		listener = tls.NewListener(listener, config)
 	}
-	return listener, nil
+	return listener, fromSystemd, nil
 }
 
-// load returns nil if there is no certificate.
-func (f TLSFiles) load() (config *tls.Config, err error) {
-	if f.Cert == "" {
-		return config, nil
-	}
-	certificate, err := tls.LoadX509KeyPair(f.Cert, f.Key)
-	if err != nil {
-		return nil, fmt.Errorf("loading --tls-cert and --tls-key: %w", err)
-	}
-	config = &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{certificate}}
-	if f.ClientCA == "" {
-		return config, nil
-	}
-	authorities, err := os.ReadFile(f.ClientCA)
-	if err != nil {
-		return nil, fmt.Errorf("loading --tls-client-ca: %w", err)
-	}
-	config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
-	if !config.ClientCAs.AppendCertsFromPEM(authorities) {
-		return nil, fmt.Errorf("--tls-client-ca %s holds no certificate in PEM", f.ClientCA)
-	}
-	return config, nil
-}
-
-// isAt reports whether dialling Consul would reach a listener at the given address.
-func (u *upstream) isAt(local *net.TCPAddr) bool {
-	if u.socket || u.port() != strconv.Itoa(local.Port) {
+// isAt reports whether dialling the agent would reach a listener at the given address.
+func (a agent) isAt(local *net.TCPAddr) bool {
+	port := cmp.Or(a.url.Port(), map[string]string{"http": "80", "https": "443"}[a.url.Scheme])
+	if a.socket != "" || port != strconv.Itoa(local.Port) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
 	// A name that does not resolve yet is no reason not to start.
-	targets, _ := net.DefaultResolver.LookupIP(ctx, "ip", u.url.Hostname())
+	targets, _ := net.DefaultResolver.LookupIP(ctx, "ip", a.url.Hostname())
 	own, _ := net.InterfaceAddrs()
-	return u.url.Hostname() == "" || slices.ContainsFunc(targets, func(target net.IP) bool {
-		if local.IP != nil && !local.IP.IsUnspecified() {
+	return a.url.Hostname() == "" || slices.ContainsFunc(targets, func(target net.IP) bool {
+		if !isWildcard(local) {
 			return target.Equal(local.IP) || target.IsUnspecified() && local.IP.IsLoopback()
 		}
 		return target.IsLoopback() || target.IsUnspecified() || slices.ContainsFunc(own, func(address net.Addr) bool {
@@ -87,3 +72,5 @@ func (u *upstream) isAt(local *net.TCPAddr) bool {
 		})
 	})
 }
+
+func isWildcard(address *net.TCPAddr) bool { return address.IP == nil || address.IP.IsUnspecified() }

@@ -1,95 +1,154 @@
 // Package relay is the network side of `consulhook proxy`. It listens, passes
-// requests on to Consul, and stops gracefully. What happens to tokens is up to
-// the handler that it serves.
+// HTTP and gRPC on to Consul, bounds what callers can hold, and stops without
+// losing a request. What happens to tokens is up to the [Rules] that it serves.
 package relay
 
 import (
 	"context"
+	"crypto/tls"
+	"fmt"
 	"net"
 	"net/http"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
+
+	"github.com/consulhook/consulhook/internal/reload"
 )
 
-// warnEvery keeps a fault that lasts from filling the log.
-const warnEvery = time.Minute
+const (
+	// warnEvery keeps a fault that lasts from filling the log.
+	warnEvery = time.Minute
+	// quietLimit ends a connection on which no request comes. It outlasts the 90 s
+	// for which Nomad keeps an idle one, so Nomad never writes to one that is closing.
+	quietLimit     = 100 * time.Second
+	maxHeaderBytes = 32 << 10
+)
 
-// Options configure a [Relay]. All but TLS are required.
+// Options configure a [Relay]. All but TLS and GRPC are required.
 type Options struct {
 	// Listen is host:port.
 	Listen string
-	TLS    TLSFiles
+	// TLS makes the relay serve HTTPS. With a CA, it also demands a client certificate.
+	TLS    reload.TLSFiles
+	GRPC   GRPCOptions
 	Consul *api.Config
-	// LoginBudget is how long the handler may take over a login.
+	// Files keeps the certificates and the node's token current.
+	Files *reload.Watcher
+	// LoginBudget is how long the rules may take over a login.
 	LoginBudget time.Duration
 	Logger      hclog.Logger
+}
+
+// Rules decide what happens to tokens.
+type Rules interface {
+	// Handler answers HTTP requests.
+	http.Handler
+	// Transport applies the rules to a request, and sends it on through next.
+	Transport(next http.RoundTripper) http.RoundTripper
 }
 
 // Relay stands between callers and one Consul agent.
 type Relay struct {
 	*upstream
+	*health
 	options  Options
 	listener net.Listener
-	traffic  traffic
-	stopping atomic.Bool
+	// grpc is nil without an address to listen on.
+	grpc *grpcRelay
 }
 
-// Open binds the address. It does not need Consul to be up.
+// Open takes the sockets from systemd, or else binds them. It does not need Consul to be up.
 func Open(options Options) (_ *Relay, err error) {
 	r := &Relay{options: options}
-	if r.upstream, err = newUpstream(options.Consul, options.Logger); err != nil {
+	consul, err := options.Files.Consul(options.Consul)
+	if err != nil {
 		return nil, err
 	}
-	if r.listener, err = listen(options.Listen, options.TLS, r.upstream); err != nil {
+	r.upstream = newUpstream(consul, options.Logger)
+	if r.health, err = newHealth(r.upstream, options.Files); err != nil {
 		return nil, err
 	}
-	if r.socket && options.TLS.ClientCA == "" {
-		r.log.Warn("Consul is on a Unix socket, but any local user can reach it through the proxy; add --tls-client-ca if the socket's permissions guard it")
+	if err := r.refuseUnsafe(options.TLS); err != nil {
+		return nil, err
+	}
+	serving, err := options.Files.TLS("listen", options.TLS)
+	if err != nil {
+		return nil, fmt.Errorf("loading --tls-cert, --tls-key and --tls-client-ca: %w", err)
+	}
+	var config *tls.Config
+	if options.TLS.Cert != "" {
+		config = serving.Server(tls.RequireAndVerifyClientCert, "http/1.1")
+	}
+	if r.listener, r.traffic.portStaysOpen, err = listen("--listen", options.Listen, config, "CONSUL_HTTP_ADDR", r.agent); err != nil {
+		return nil, err
+	}
+	if options.GRPC.Listen != "" {
+		if r.grpc, err = openGRPC(options, serving, r.upstream); err != nil {
+			r.Close()
+			return nil, err
+		}
+	}
+	if len(systemdSockets()) > 0 && !r.traffic.portStaysOpen {
+		options.Logger.Warn("no socket from systemd has the address of --listen, so a restart will close the port; change ListenStream in the socket unit", "listen", options.Listen)
 	}
 	return r, nil
 }
 
-// Problems says what keeps the relay from doing its job, in one sentence each.
-func (r *Relay) Problems() []string {
-	if r.stopping.Load() {
-		return []string{"the proxy is stopping"}
+// GRPCAddress returns where the relay takes gRPC, or "" if it does not.
+func (r *Relay) GRPCAddress() string {
+	if r.grpc == nil {
+		return ""
 	}
-	return nil
+	return r.grpc.listener.Addr().String()
 }
 
 // Serve answers requests until ctx ends, and then finishes those that are under way.
-func (r *Relay) Serve(ctx context.Context, handler http.Handler) error {
-	watches, endWatches := context.WithCancel(context.Background())
-	defer endWatches()
-	server := &http.Server{
-		Handler:           r.traffic.count(watches, handler),
-		ReadHeaderTimeout: 30 * time.Second,
-		ErrorLog:          r.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
+func (r *Relay) Serve(ctx context.Context, rules Rules) error {
+	var running sync.WaitGroup
+	defer running.Wait()
+	checking, stopChecking := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopChecking()
+	running.Go(func() { r.health.run(checking) })
+
+	log, failed := r.options.Logger, make(chan error, 2)
+	if r.grpc != nil {
+		// Streams never finish, so they are cut. That comes last, when the next proxy is about to start.
+		server := r.grpc.server(rules)
+		defer server.Close()
+		running.Go(func() { failed <- server.Serve(r.grpc.listener) })
+		log.Info("listening for gRPC", "address", r.GRPCAddress(), "consul", r.grpc.agent.String())
 	}
+	server := newServer(log)
+	r.traffic.attach(server, func(next http.Handler) http.Handler {
+		return limitBodies(r.fromNode, next)
+	}, limitWait(r.fromNode, rules))
 	defer server.Close()
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(r.listener) }()
-	r.log.Info("listening for Nomad", "address", r.listener.Addr().String(), "consul", r.url.String())
+	running.Go(func() { failed <- server.Serve(r.listener) })
+	log.Info("listening for Nomad", "address", r.listener.Addr().String(), "consul", r.agent.String(), "socket_from_systemd", r.traffic.portStaysOpen)
 	select {
 	case err := <-failed:
 		return err
 	case <-ctx.Done():
 	}
-
-	r.log.Info("stopping; the tokens are kept for the next start")
-	r.stopping.Store(true)
-	r.traffic.awaitLull(r.options.LoginBudget)
-	endWatches()
-	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestWait)
-	defer cancel()
-	if server.Shutdown(last) != nil {
-		r.log.Warn("cut off requests that had not finished", "after", requestWait)
-	}
+	log.Info("stopping; the tokens are kept for the next start")
+	r.traffic.drain(server, r.listener, r.options.LoginBudget)
 	return nil
 }
 
-// Close releases the address, if Serve has not.
-func (r *Relay) Close() { _ = r.listener.Close() }
+// Close releases the addresses, if Serve has not.
+func (r *Relay) Close() {
+	_ = r.listener.Close()
+	if r.grpc != nil {
+		_ = r.grpc.listener.Close()
+	}
+}
+
+func newServer(log hclog.Logger) *http.Server {
+	return &http.Server{
+		ReadHeaderTimeout: quietLimit, IdleTimeout: quietLimit, MaxHeaderBytes: maxHeaderBytes,
+		ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
+	}
+}

@@ -1,93 +1,112 @@
 package relay
 
 import (
-	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
-	"strings"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
-	"github.com/consulhook/consulhook/internal/consulhttp"
-	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/reload"
 )
 
-// upstream is the real Consul agent.
+const (
+	maxIdle = 64
+	// plainIdleLimit is short because Consul allows one address 200 connections, which
+	// tasks need too. With TLS, HTTP/2 carries all requests on one or two.
+	plainIdleLimit = time.Second
+	// streamWindow is what one slow caller can make the proxy hold of an HTTP/2 answer.
+	streamWindow = 256 << 10
+)
+
+// upstream is the real Consul agent's HTTP API.
 type upstream struct {
-	url *url.URL
-	// prefix is the path in Consul's address, if that has one.
-	prefix string
-	// transport is for requests that are passed on. The hook has connections and limits of its own.
-	transport *http.Transport
-	// client knows the node's token.
-	client *consulhttp.Client
-	log    hclog.Logger
-	socket bool
-	// showsCertificate says that the proxy has a client certificate for Consul.
-	showsCertificate bool
+	consul *reload.Consul
+	agent  agent
+	// transport carries the hook's own requests too, so that no request dials while another's connection is idle.
+	transport http.RoundTripper
+	config    *api.Config
+	traffic   *traffic
+	log       hclog.Logger
 }
 
-func newUpstream(config *api.Config, log hclog.Logger) (*upstream, error) {
-	client, err := consulhttp.New(config, 1)
-	if err != nil {
-		return nil, err
+func newUpstream(consul *reload.Consul, log hclog.Logger) *upstream {
+	settings := consul.Config(0)
+	u := &upstream{consul: consul, agent: agent{url: &url.URL{Scheme: settings.Scheme, Host: settings.Address}}, traffic: newTraffic(), log: log}
+	if consul.Socket {
+		u.agent.url.Host, u.agent.socket = "localhost", settings.Address
 	}
-	// NewClient fills in its argument: the scheme, TLS, a Unix socket.
-	resolved := *config
-	if _, err := api.NewClient(&resolved); err != nil {
-		return nil, fmt.Errorf("configuring the Consul client: %w", err)
-	}
-	shared, ok := resolved.HttpClient.Transport.(*http.Transport)
-	if !ok {
-		return nil, fmt.Errorf("the Consul client has a transport of type %T", resolved.HttpClient.Transport)
-	}
-	u := &upstream{
-		url: &url.URL{Scheme: resolved.Scheme, Host: resolved.Address}, prefix: resolved.PathPrefix,
-		transport: shared.Clone(), client: client, log: log, socket: strings.HasPrefix(config.Address, "unix://"),
-		showsCertificate: resolved.Scheme == "https" && resolved.TLSConfig.CertFile != "",
-	}
-	if u.socket {
-		u.url.Host = "localhost"
-	}
-	u.transport.DisableCompression, u.transport.DisableKeepAlives = true, false
-	u.transport.MaxIdleConnsPerHost = consultoken.DefaultMaxInFlight
+	template := consul.Template()
+	template.DisableCompression, template.MaxIdleConns, template.MaxIdleConnsPerHost = true, maxIdle, maxIdle
 	// Each blocking read holds both buffers for minutes. Large bodies bypass them.
-	u.transport.ReadBufferSize, u.transport.WriteBufferSize = 1024, 512
-	return u, nil
+	template.ReadBufferSize, template.WriteBufferSize = 1024, 512
+	template.ForceAttemptHTTP2, template.HTTP2 = true, &http.HTTP2Config{MaxReceiveBufferPerStream: streamWindow}
+	if settings.Scheme != "https" {
+		template.IdleConnTimeout, template.DialContext = plainIdleLimit, keepRefusals(template.DialContext)
+	}
+	u.transport = consul.TLS.Transport(template)
+	u.config = consul.ConfigThrough(u.transport)
+	return u
 }
 
-// RoundTrip adds the prefix last, since the hook's transport knows Consul's paths without it.
+// ConsulConfig returns the settings for the proxy's own calls. They follow the node's token and the certificates.
+func (u *upstream) ConsulConfig() *api.Config {
+	config := *u.config
+	return &config
+}
+
+// refuseUnsafe keeps the proxy from letting in a caller that Consul would not.
+func (u *upstream) refuseUnsafe(serving reload.TLSFiles) error {
+	switch {
+	case serving.CA != "":
+	case u.agent.url.Scheme == "https" && u.config.TLSConfig.CertFile != "":
+		return errors.New("the proxy shows Consul a client certificate (CONSUL_CLIENT_CERT), so its callers must show one too; add --tls-cert, --tls-key and --tls-client-ca")
+	case u.agent.socket != "":
+		u.log.Warn("Consul is on a Unix socket, but any local user can reach it through the proxy; add --tls-client-ca if the socket's permissions guard it")
+	}
+	return nil
+}
+
+// RoundTrip adds the path in Consul's address last, since the rules know Consul's paths without it.
 func (u *upstream) RoundTrip(r *http.Request) (*http.Response, error) {
-	if u.prefix != "" {
+	if prefix := u.config.PathPrefix; prefix != "" {
 		r = r.Clone(r.Context())
-		r.URL.Path, r.URL.RawPath = u.prefix+r.URL.Path, u.prefix+r.URL.EscapedPath()
+		r.URL.Path, r.URL.RawPath = prefix+r.URL.Path, prefix+r.URL.EscapedPath()
+	}
+	if isBlockingRead(r) {
+		return u.traffic.blockingRead(r, u.transport)
 	}
 	return u.transport.RoundTrip(r)
 }
 
-// port returns the port that the proxy dials.
-func (u *upstream) port() string {
-	return cmp.Or(u.url.Port(), map[string]string{"http": "80", "https": "443"}[u.url.Scheme])
-}
-
-// IsNodeToken reports whether a secret is the token in Nomad's consul block.
-func (u *upstream) IsNodeToken(secret redact.Secret) bool { return u.client.IsOwnToken(secret) }
-
 // Handler passes requests on through a transport, which should end in RoundTrip.
 func (u *upstream) Handler(transport http.RoundTripper) http.Handler {
+	return reverseProxy(u.agent, transport, 32<<10, u.log, func(w http.ResponseWriter, message string, timedOut bool) {
+		status := http.StatusBadGateway
+		if timedOut {
+			status = http.StatusGatewayTimeout
+		}
+		http.Error(w, message, status)
+	})
+}
+
+// reverseProxy changes nothing in a request but its destination. It calls fail if Consul gives no answer.
+func reverseProxy(to agent, transport http.RoundTripper, bufferSize int, log hclog.Logger, fail func(w http.ResponseWriter, message string, timedOut bool)) http.Handler {
 	warn := rate.Sometimes{Interval: warnEvery}
 	return &httputil.ReverseProxy{
 		Transport:  transport,
-		BufferPool: new(bufferPool),
-		ErrorLog:   u.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
+		BufferPool: &bufferPool{size: bufferSize},
+		ErrorLog:   log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.SetURL(u.url)
+			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = to.url.Scheme, to.url.Host, ""
 			// ReverseProxy drops these, and the parts of a query that it cannot parse.
 			r.Out.URL.RawQuery = r.In.URL.RawQuery
 			for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
@@ -95,29 +114,38 @@ func (u *upstream) Handler(transport http.RoundTripper) http.Handler {
 					r.Out.Header[name] = values
 				}
 			}
+			// ReverseProxy hides the body's Close. Without it, the end of a gRPC stream
+			// would reach the caller only after the caller's next message.
+			if r.Out.Body != nil && r.In.ProtoMajor == 2 {
+				r.Out.Body = r.In.Body
+			}
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			if r.Context().Err() != nil {
-				http.Error(w, "consulhook: the proxy is stopping", http.StatusServiceUnavailable)
-				return
+			message := fmt.Sprintf("no answer from Consul at %s: %v; %s", to, err, consultoken.Classify(err).Explain())
+			timedOut := errors.Is(context.Cause(r.Context()), errStockTimeout)
+			if timedOut {
+				message = fmt.Sprintf("no answer from Consul at %s: %v", to, errStockTimeout)
 			}
-			message := fmt.Sprintf("no answer from Consul at %s: %v; %s", u.url, err, consultoken.Classify(err).Explain())
-			warn.Do(func() { u.log.Warn(message) })
-			http.Error(w, "consulhook: "+message, http.StatusBadGateway)
+			// Otherwise the caller has left.
+			if timedOut || r.Context().Err() == nil {
+				warn.Do(func() { log.Warn(message) })
+			}
+			fail(w, "consulhook: "+message, timedOut)
 		},
 	}
 }
 
-const copyBufferSize = 32 << 10
-
 // bufferPool spares each answer a new copy buffer, which would cost more than the copying.
-type bufferPool struct{ pool sync.Pool }
-
-func (b *bufferPool) Get() []byte {
-	if buffer, ok := b.pool.Get().(*[copyBufferSize]byte); ok {
-		return buffer[:]
-	}
-	return make([]byte, copyBufferSize)
+type bufferPool struct {
+	size int
+	pool sync.Pool
 }
 
-func (b *bufferPool) Put(buffer []byte) { b.pool.Put((*[copyBufferSize]byte)(buffer)) }
+func (b *bufferPool) Get() []byte {
+	if buffer, ok := b.pool.Get().(*[]byte); ok {
+		return *buffer
+	}
+	return make([]byte, b.size)
+}
+
+func (b *bufferPool) Put(buffer []byte) { b.pool.Put(&buffer) }

@@ -2,6 +2,7 @@ package reload
 
 import (
 	"bytes"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"net/http"
@@ -117,7 +118,7 @@ func TestClientsAndServerFollowANewAuthority(t *testing.T) {
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprint(w, r.TLS.PeerCertificates[0].Issuer.CommonName, " ", r.Proto)
 	}))
-	server.TLS, server.EnableHTTP2 = files.Server("h2", "http/1.1"), true
+	server.TLS, server.EnableHTTP2 = files.Server(tls.RequireAndVerifyClientCert, "h2", "http/1.1"), true
 	server.StartTLS()
 	defer server.Close()
 

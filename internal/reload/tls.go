@@ -54,6 +54,14 @@ func (w *Watcher) TLS(name string, files TLSFiles) (_ *TLS, err error) {
 	return t, nil
 }
 
+// Trusting returns this certificate with the CAs of other.
+func (t *TLS) Trusting(other *TLS) *TLS { return &TLS{t.certificate, other.authorities} }
+
+// WithoutCertificate returns the CAs alone.
+func (t *TLS) WithoutCertificate() *TLS {
+	return &TLS{new(atomic.Pointer[tls.Certificate]), t.authorities}
+}
+
 // Client returns the settings for one new connection to a server.
 func (t *TLS) Client() *tls.Config {
 	config := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: t.authorities.Load()}
@@ -64,13 +72,13 @@ func (t *TLS) Client() *tls.Config {
 }
 
 // Server returns settings that use the current files at each handshake. With
-// CAs, they demand a client certificate. protocols are offered through ALPN.
-func (t *TLS) Server(protocols ...string) *tls.Config {
+// CAs, they check client certificates as auth says. protocols are offered through ALPN.
+func (t *TLS) Server(auth tls.ClientAuthType, protocols ...string) *tls.Config {
 	return &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: protocols, GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
 		config := t.Client()
 		config.NextProtos = protocols
 		if config.RootCAs != nil {
-			config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, config.RootCAs
+			config.ClientAuth, config.ClientCAs = auth, config.RootCAs
 		}
 		return config, nil
 	}}
