@@ -57,8 +57,8 @@ nfpms:
         dst: /usr/share/consulhook/THIRD_PARTY_NOTICES.txt
         file_info: {mode: 0o644}
     scripts:
-      postinstall: scripts/package/reload-systemd.sh
-      postremove: scripts/package/reload-systemd.sh
+      postinstall: scripts/package/postinstall.sh
+      postremove: scripts/package/postremove.sh
 
 checksum:
   name_template: checksums.txt

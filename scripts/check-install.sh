@@ -86,18 +86,28 @@ check_rpm() {
 	"${rpm[@]}" '[%{FILEDIGESTS}  .%{FILENAMES}\n]' | grep -v '^ ' | (cd "deb_$1" && shasum -a 256 --check --quiet)
 }
 
-# check_upgrade PACKAGE: in an empty root folder, the operator's files outlast an upgrade and a purge.
+# check_upgrade PACKAGE: in an empty root folder, the operator's files outlast an upgrade and a purge,
+# and an upgrade enables the socket only where the proxy is enabled.
 check_upgrade() {
-	local root=$scratch/root file kept=(etc/consulhook/proxy.env var/lib/consulhook/ledger.db)
+	local root=$scratch/root file kept=(etc/consulhook/proxy.env var/lib/consulhook/ledger.db/allocation.json)
 	local dpkg=(dpkg "--root=$root" "--log=$scratch/dpkg.log" "--force-not-root,script-chrootless,bad-path")
-	mkdir -p "$root"/var/lib/{dpkg,consulhook}
+	mkdir -p "$root"/var/lib/{dpkg,consulhook/ledger.db}
+	local socket=$root/etc/systemd/system/sockets.target.wants/consulhook-proxy.socket
 	"${dpkg[@]}" --install "$1"
 	expect 700 stat -c %a "$root/etc/consulhook"
 	for file in "${kept[@]}"; do
 		echo "$file" >"$root/$file"
 	done
+	[ ! -L "$socket" ] || fail "a first install enabled the socket"
+	mkdir -p "$root/etc/systemd/system/multi-user.target.wants"
+	ln -s /usr/lib/systemd/system/consulhook-proxy.service "$root/etc/systemd/system/multi-user.target.wants/"
 	# dpkg takes the same steps for the same version as for a later one.
 	"${dpkg[@]}" --install "$1"
+	if command -v systemctl >/dev/null; then
+		[ -L "$socket" ] || fail "an upgrade did not enable the socket of an enabled proxy"
+	else
+		echo "check-install: there is no systemctl, so the enabling of the socket was not checked" >&2
+	fi
 	"${dpkg[@]}" --purge consulhook
 	[ ! -e "$root/usr/bin/consulhook" ] || fail "a purge left the program"
 	for file in "${kept[@]}"; do

@@ -54,13 +54,13 @@ func startGuideNode(t *testing.T) *guideNode {
 	}
 	checkout, err := filepath.Abs("../..")
 	must.NoError(t, err)
-	must.NoError(t, agentproc.OnFreePorts(3, func(ports []int) error {
+	must.NoError(t, agentproc.OnFreePorts(4, func(ports []int) error {
 		at := func(i int) string { return fmt.Sprint("127.0.0.1:", ports[i]) }
 		g.metrics = at(1)
 		g.local = strings.NewReplacer(
 			"/etc/", root+"/etc/", "/var/lib/", root+"/", "/usr/share/consulhook", checkout, "/opt/nomad/data", g.nomad.DataDir,
 			"127.0.0.1:8501", consul.Address, "https://127.0.0.1:4646", g.nomad.Address,
-			"127.0.0.1:8510", at(0), "127.0.0.1:9465", at(1), "127.0.0.1:9464", at(2), "--grace 2m", "--grace 0s")
+			"127.0.0.1:8510", at(0), "127.0.0.1:9465", at(1), "127.0.0.1:9464", at(2), "127.0.0.1:8512", at(3), "--grace 2m", "--grace 0s")
 		return nil
 	}))
 	g.readGuide(t)

@@ -75,7 +75,7 @@ func TestTheSystemdUnitsServeAJob(t *testing.T) {
 		BeforeStart: func(n *testutil.Nomad) {
 			var cmd *exec.Cmd
 			r.env, cmd = service(t, "proxy", append(r.consul.Env(r.nodeToken),
-				"NOMAD_ADDR="+n.Address, "CONSULHOOK_NOMAD_DATA_DIR="+n.DataDir, "CONSULHOOK_LISTEN=127.0.0.1:0")...)
+				"NOMAD_ADDR="+n.Address, "CONSULHOOK_NOMAD_DATA_DIR="+n.DataDir, "CONSULHOOK_LISTEN=127.0.0.1:0", "CONSULHOOK_GRPC_LISTEN=127.0.0.1:0")...)
 			r.startProxyCommand(t, cmd)
 			n.Reconfigure(t, r.pointAtProxy)
 		},
@@ -87,7 +87,9 @@ func TestTheSystemdUnitsServeAJob(t *testing.T) {
 	r.awaitRendered(t, alloc, "second")
 	r.awaitTokens(t, alloc, 2)
 	must.Eq(t, 2, r.metric(t, "tokens_held"))
-	must.FileExists(t, filepath.Join(root, "consulhook/ledger.db"))
+	state, err := os.ReadDir(filepath.Join(root, "consulhook"))
+	must.NoError(t, err)
+	must.SliceNotEmpty(t, state)
 
 	env, cmd := service(t, "reap", append(r.consul.Env(r.consul.ManagementToken), r.nomad.Env()...)...)
 	must.SliceNotContains(t, cmd.Args, "--apply")
