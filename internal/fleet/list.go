@@ -6,17 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
-	"sync"
 
 	"github.com/hashicorp/consul/api"
 	nomadapi "github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad"
-	"github.com/consulhook/consulhook/internal/request"
 )
 
 // List returns the ready Nomad clients of all regions, sorted by name. It fails
@@ -25,7 +21,8 @@ import (
 // node, and service:read on [Service].
 //
 // It makes a few requests for each region and datacenter, and one for each
-// distinct node token.
+// distinct node token. It also reads, once, each of their policies that may have
+// changed since an entry was written.
 func List(ctx context.Context, c *consul.Client, n *nomad.Client) ([]Node, error) {
 	clients, err := readyClients(ctx, n)
 	if err != nil {
@@ -138,34 +135,4 @@ func (nodes byService) search(ctx context.Context, c *consul.Client) error {
 		}
 	}
 	return nil
-}
-
-var uuid = regexp.MustCompile(`^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$`)
-
-// workingTokens reads each token that the entries name, once.
-func workingTokens(ctx context.Context, c *consul.Client, entries []*api.ServiceEntry) (map[string]bool, error) {
-	var accessors []string
-	for _, entry := range entries {
-		if accessor := entry.Service.Meta[metaAccessor]; uuid.MatchString(accessor) {
-			accessors = append(accessors, accessor)
-		}
-	}
-	slices.Sort(accessors)
-	var mu sync.Mutex
-	works := map[string]bool{}
-	err := request.ForEach(ctx, slices.Compact(accessors), func(ctx context.Context, accessor string) error {
-		token, err := consul.Read(ctx, c, func(client *api.Client, options *api.QueryOptions) (*api.ACLToken, *api.QueryMeta, error) {
-			return client.ACL().TokenRead(accessor, options)
-		})
-		if consultoken.Classify(err) == consultoken.CauseTokenNotFound {
-			return nil
-		} else if err != nil {
-			return c.Explain("reading the node token "+accessor, "acl:read", err)
-		}
-		mu.Lock()
-		defer mu.Unlock()
-		works[accessor] = len(token.Policies)+len(token.Roles)+len(token.TemplatedPolicies)+len(token.ServiceIdentities) > 0
-		return nil
-	})
-	return works, err
 }

@@ -53,7 +53,7 @@ func (n Node) with(entry *api.ServiceEntry, tokenWorks bool) Node {
 	case agent == nil || agent.Status != api.HealthPassing:
 		node.Problems = []string{fmt.Sprintf("the Consul agent %s is down or cut off, so the proxy's state is not known", entry.Node.Node)}
 	case !tokenWorks:
-		node.Problems = []string{fmt.Sprintf("the node's Consul token (accessor %s) is gone or has no policy, so the proxy cannot report; give the proxy and Nomad a new one", meta[metaAccessor])}
+		node.Problems = []string{fmt.Sprintf("the node's Consul token (accessor %s) is gone or has lost service:write, so the proxy cannot report; give the proxy and Nomad one that works", meta[metaAccessor])}
 	case own == nil || own.Status == api.HealthCritical:
 		node.Problems = []string{fmt.Sprintf("the proxy has stopped reporting; start it, or if it is gone for good, run `consul services deregister -id=%s` on that node", entry.Service.ID)}
 	case own.Status != api.HealthPassing:

@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -21,6 +22,7 @@ func TestFleet(t *testing.T) {
 		"problems come and go":                problemsComeAndGo,
 		"a dead proxy shows":                  deadProxyShows,
 		"a frozen entry is not healthy":       frozenEntryIsNotHealthy,
+		"a token loses its rights":            tokenThatLostItsRightsIsNotHealthy,
 		"a rotated token takes over":          rotatedTokenTakesOver,
 		"an agent dies and loses its data":    agentDiesAndLosesItsData,
 		"idling and restarting write nothing": idlingAndRestartingWriteNothing,
@@ -90,12 +92,29 @@ func frozenEntryIsNotHealthy(t *testing.T, k *cluster) {
 	k.await(t, p.id, Healthy, "")
 	must.StrContains(t, p.log.String(), "cannot report to Consul")
 	must.StrNotContains(t, p.log.String(), token)
+}
 
-	stripped, _, err := k.consul.ClientWith(t, fresh).ACL().TokenReadSelf(nil)
+func tokenThatLostItsRightsIsNotHealthy(t *testing.T, k *cluster) {
+	acl := k.consul.Client.ACL()
+	policy, _, err := acl.PolicyCreate(&api.ACLPolicy{Name: "edited", Rules: workloadauth.ClientRules}, nil)
 	must.NoError(t, err)
-	_, err = k.consul.Client.ACL().PolicyDelete(stripped.Policies[0].ID, nil)
+	role, _, err := acl.RoleCreate(&api.ACLRole{Name: "edited", Policies: []*api.ACLLink{{ID: policy.ID}}}, nil)
 	must.NoError(t, err)
-	must.StrContains(t, k.node(t, p.id).Problems[0], "has no policy")
+	token, _, err := acl.TokenCreate(&api.ACLToken{Roles: []*api.ACLLink{{ID: role.ID}}}, nil)
+	must.NoError(t, err)
+	p := k.startProxy(t, k.consul, token.SecretID)
+	k.await(t, p.id, Healthy, "")
+	stateWith := func(rules string) State {
+		policy.Rules = rules
+		_, _, err := acl.PolicyUpdate(policy, nil)
+		must.NoError(t, err)
+		return k.node(t, p.id).State
+	}
+	must.Eq(t, Unhealthy, stateWith(`service_prefix "" { policy = "read" }`))
+	must.Eq(t, Healthy, stateWith(workloadauth.ServerRules))
+	_, err = acl.PolicyDelete(policy.ID, nil)
+	must.NoError(t, err)
+	must.StrContains(t, k.node(t, p.id).Problems[0], "has lost service:write")
 }
 
 func rotatedTokenTakesOver(t *testing.T, k *cluster) {
