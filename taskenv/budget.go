@@ -13,8 +13,7 @@ const (
 )
 
 var (
-	// ErrTooManyVariables reports an allocation or a task that defines too many variables.
-	ErrTooManyVariables = fmt.Errorf("the environment has more variables than the limit of %d", maxVariables)
+	errTooManyVariables = fmt.Errorf("the environment has more variables than the limit of %d", maxVariables)
 	// ErrTooMuchWork reports that a [Budget] has run out.
 	ErrTooMuchWork = fmt.Errorf("planning takes more steps than the limit of %d; use fewer or shorter variables, or split the job", maxSteps)
 )
@@ -55,7 +54,7 @@ func (b *Budget) admit(s size) error {
 	// Count the work of measuring, since the caller may go on to another group.
 	_ = b.Spend(s.variables, 0)
 	if s.variables > maxVariables {
-		return ErrTooManyVariables
+		return errTooManyVariables
 	}
 	return ErrTooLarge
 }

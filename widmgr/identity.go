@@ -78,25 +78,26 @@ type Request struct {
 	Handles  []Handle
 }
 
-// Signer signs identities.
+// Signer signs identities. One that also has a method BatchSize() int is asked for
+// that many at a time, so that the first can be used while the others are being signed.
 type Signer interface {
-	// Sign returns the identities that it could sign, in any order, and joins
-	// one [RejectionError] for each of the others.
+	// Sign returns the identities that it could sign, in any order, and an error
+	// for the others; see [ErrRefused].
 	Sign(ctx context.Context, req Request) ([]Identity, error)
 }
 
 // ErrRefused marks a signing error that trying again will not cure.
 var ErrRefused = errors.New("signing was refused")
 
-// RejectionError says why one identity was not signed. It is an [ErrRefused].
-type RejectionError struct {
-	Handle Handle
-	Reason string
+// rejectionError says why one identity was not signed. It is an [ErrRefused].
+type rejectionError struct {
+	handle Handle
+	reason string
 }
 
-func (e *RejectionError) Error() string {
-	return fmt.Sprintf("the signer rejected identity %q of %s %q: %s", e.Handle.Identity, e.Handle.Kind, e.Handle.Workload, e.Reason)
+func (e *rejectionError) Error() string {
+	return fmt.Sprintf("the signer rejected identity %q of %s %q: %s", e.handle.Identity, e.handle.Kind, e.handle.Workload, e.reason)
 }
 
 // Unwrap returns [ErrRefused].
-func (*RejectionError) Unwrap() error { return ErrRefused }
+func (*rejectionError) Unwrap() error { return ErrRefused }

@@ -19,15 +19,7 @@ const (
 	lifetimeWithoutExpiry = 3 * time.Minute
 )
 
-// ErrClosed is returned by a [Manager] that was closed.
-var ErrClosed = errors.New("the identity manager is closed")
-
-// SmallBatchSigner is a [Signer] that is asked for a few identities at a time, so
-// that the first can be used while the others are being signed.
-type SmallBatchSigner interface {
-	Signer
-	BatchSize() int
-}
+var errClosed = errors.New("the identity manager is closed")
 
 // Manager signs the identities of one allocation when they are asked for, and
 // keeps them until they expire. It is safe for concurrent use, and runs a
@@ -99,7 +91,7 @@ func (m *Manager) Track(handles []Handle) {
 }
 
 // Get returns a tracked identity. If none is cached, it signs every tracked
-// identity that is missing or has expired, in one batch; but see [SmallBatchSigner].
+// identity that is missing or has expired, in one batch; but see [Signer].
 func (m *Manager) Get(ctx context.Context, handle Handle) (Identity, error) {
 	for {
 		identity, b, err := m.cachedOrBatch(handle)
@@ -144,7 +136,7 @@ func (m *Manager) cachedOrBatch(handle Handle) (Identity, *batch, error) {
 	e, tracked := m.entries[handle]
 	switch {
 	case m.ctx.Err() != nil:
-		return Identity{}, nil, ErrClosed
+		return Identity{}, nil, errClosed
 	case !tracked:
 		return Identity{}, nil, fmt.Errorf("identity %q is not tracked", handle.Identity)
 	case time.Now().Before(e.expiresAt):
@@ -154,7 +146,7 @@ func (m *Manager) cachedOrBatch(handle Handle) (Identity, *batch, error) {
 		due := slices.DeleteFunc(slices.Clone(m.order), func(other Handle) bool {
 			return other != handle && (m.entries[other].rejected || time.Now().Before(m.entries[other].expiresAt))
 		})
-		if small, ok := m.signer.(SmallBatchSigner); ok {
+		if small, ok := m.signer.(interface{ BatchSize() int }); ok {
 			// The caller's own identity comes first, so that each batch brings an answer for someone.
 			others := slices.DeleteFunc(due, func(other Handle) bool { return other == handle })
 			due = append([]Handle{handle}, others[:min(len(others), max(0, small.BatchSize()-1))]...)
@@ -198,13 +190,13 @@ func (m *Manager) sign(b *batch) {
 func (b *batch) failure(handle Handle) error {
 	if joined, ok := b.err.(interface{ Unwrap() []error }); ok {
 		for _, err := range joined.Unwrap() {
-			if rejection, ok := errors.AsType[*RejectionError](err); ok && rejection.Handle == handle {
-				return rejection
+			if rejected, ok := errors.AsType[*rejectionError](err); ok && rejected.handle == handle {
+				return rejected
 			}
 		}
 	}
 	if b.err == nil {
-		return &RejectionError{Handle: handle, Reason: "its reply leaves the identity out"}
+		return &rejectionError{handle: handle, reason: "its reply leaves the identity out"}
 	}
 	return b.err
 }

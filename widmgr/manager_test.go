@@ -78,7 +78,7 @@ func TestOneBatchServesAllAndNothingIsSignedUntilItIsAskedFor(t *testing.T) {
 
 		manager.Close()
 		_, err := manager.Get(t.Context(), db)
-		must.ErrorIs(t, err, widmgr.ErrClosed)
+		must.ErrorContains(t, err, "is closed")
 	})
 }
 
@@ -150,9 +150,8 @@ func TestNomadsSignerIsAskedAgainWithoutTheIdentityThatFailsItsBatch(t *testing.
 	}
 	identities, err := signer.Sign(t.Context(), widmgr.Request{MinIndex: 41, Handles: handles})
 	must.Len(t, 63, identities)
-	rejection, ok := errors.AsType[*widmgr.RejectionError](err)
-	must.True(t, ok)
-	must.Eq(t, handles[20], rejection.Handle)
+	must.ErrorIs(t, err, widmgr.ErrRefused)
+	must.ErrorContains(t, err, `service "svc-20"`)
 	must.Eq(t, 1+2*6, calls)
 }
 

@@ -94,11 +94,14 @@ func (task *execTask) deleteToken(t testing.TB, secret string) {
 	must.NoError(t, err)
 }
 
-// shortLived makes the first token seem to have a TTL below Consul's minimum.
-// The login that replaces it waits until the returned function is called.
-func (task *execTask) shortLived(t testing.TB, ttl time.Duration) (replace func()) {
-	first, second := execLogins, execLogins
-	first.Times, second.Skip = 1, 1
+// startShortLived runs a command whose first token seems to have a TTL below Consul's
+// minimum. The logins that replace it meet the fault. It returns the TTL that it used:
+// on a busy machine a token can be too old before the command has it, and the start
+// then waits for that very replacement. Such a try is made again with a longer TTL.
+func (task *execTask) startShortLived(t testing.TB, ttl time.Duration, fault testutil.Fault, args ...string) (execRun, time.Duration) {
+	t.Helper()
+	first, later := execLogins, execLogins
+	first.Times, later.Skip = 1, 1
 	task.proxy.Inject(first, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
 		var token api.ACLToken
 		test.NoError(t, json.Unmarshal([]byte(reply.Body), &token))
@@ -107,9 +110,25 @@ func (task *execTask) shortLived(t testing.TB, ttl time.Duration) (replace func(
 		test.NoError(t, err)
 		reply.Body = string(body)
 	}))
+	task.proxy.Inject(later, fault)
+	run := task.start(t, args...)
+	execAwait(t, func() bool {
+		return len(run.events()) > 0 || !run.running() || len(task.proxy.Requests(execLogins)) > 1 && strings.Contains(run.stderr.String(), "still logging in")
+	})
+	if len(run.events()) > 0 || !run.running() || ttl > 10*time.Second {
+		return run, ttl
+	}
+	run.signal(t, syscall.SIGKILL)
+	*task = *newExecTask(t, task.consul)
+	return task.startShortLived(t, 2*ttl, fault, args...)
+}
+
+// startReplaceable is startShortLived with a replacement that waits until replace is called.
+func (task *execTask) startReplaceable(t testing.TB, args ...string) (run execRun, replace func()) {
+	t.Helper()
 	release := make(chan struct{})
-	task.proxy.Inject(second, testutil.Hold(release))
-	return func() { close(release) }
+	run, _ = task.startShortLived(t, time.Second, testutil.Hold(release), args...)
+	return run, func() { close(release) }
 }
 
 // awaitRequests waits until the proxy has seen n more such requests.

@@ -34,8 +34,7 @@ func TestExecRotation(t *testing.T) {
 			must.Len(t, 3, task.proxy.Requests(execLogins))
 		},
 		"the old token lasts until the old command has ended": func(t *testing.T, task *execTask) {
-			replace := task.shortLived(t, time.Second)
-			run := task.start(t, "--kill-timeout=1h", "exec-probe", "stubborn")
+			run, replace := task.startReplaceable(t, "--kill-timeout=1h", "exec-probe", "stubborn")
 			old := run.expect(t, "start")
 			replace()
 			run.expect(t, "start", "terminated")
@@ -68,8 +67,7 @@ func TestExecRotation(t *testing.T) {
 			run.expect(t, "start", "terminated", "interrupt")
 		},
 		"a command that is stopping is not restarted": func(t *testing.T, task *execTask) {
-			replace := task.shortLived(t, time.Second)
-			run := task.start(t, "exec-probe")
+			run, replace := task.startReplaceable(t, "exec-probe")
 			old := run.expect(t, "start")
 			run.signal(t, syscall.SIGINT)
 			run.expect(t, "start", "interrupt")
@@ -81,10 +79,9 @@ func TestExecRotation(t *testing.T) {
 			run.expect(t, "start", "interrupt")
 		},
 		"a command that ends during a replacement is not restarted": func(t *testing.T, task *execTask) {
-			replace := task.shortLived(t, time.Second)
-			run := task.start(t, "exec-probe")
+			run, replace := task.startReplaceable(t, "exec-probe")
 			old := run.expect(t, "start")
-			execAwait(t, func() bool { return len(task.proxy.Requests(execLogins)) == 2 })
+			execAwait(t, func() bool { return len(task.proxy.Requests(execLogins)) >= 2 })
 			run.tellToExit(t, 6)
 			execAwait(t, func() bool { return !task.valid(t, old.token) })
 			replace()
@@ -97,19 +94,18 @@ func TestExecRotation(t *testing.T) {
 			must.NoError(t, err)
 			link := filepath.Join(task.secrets, "exec-probe")
 			must.NoError(t, os.Symlink(probe, link))
-			replace := task.shortLived(t, time.Second)
-			run := task.start(t, link)
+			run, replace := task.startReplaceable(t, link)
 			run.expect(t, "start")
 			must.NoError(t, os.Remove(link))
 			replace()
 			run.mustEnd(t, 127)
 		},
 		"one signal, once the file holds the new token, and then an overlap": func(t *testing.T, task *execTask) {
-			const ttl = 4 * time.Second
-			began, replace := time.Now(), task.shortLived(t, ttl)
-			run := task.start(t, execCheckOften, "--token-file=token", "--on-rotate=signal:hup", "--overlap=1h", "exec-probe")
+			began, release := time.Now(), make(chan struct{})
+			run, ttl := task.startShortLived(t, 4*time.Second, testutil.Hold(release),
+				execCheckOften, "--token-file=token", "--on-rotate=signal:hup", "--overlap=1h", "exec-probe")
 			old := run.expect(t, "start")
-			replace()
+			close(release)
 			renewed := run.expect(t, "start", "hangup")
 			must.Eq(t, old.pid, renewed.pid)
 			execAwait(t, func() bool { return !task.valid(t, old.token) })
@@ -151,13 +147,9 @@ func TestExecRotation(t *testing.T) {
 			must.Len(t, 2, task.proxy.Requests(execLogins))
 		},
 		"an outage leaves the command alone, past its token's expiry": func(t *testing.T, task *execTask) {
-			replacements := execLogins
-			replacements.Skip = 1
-			task.proxy.Inject(replacements, testutil.Answer(http.StatusInternalServerError, "No cluster leader"))
-			task.shortLived(t, time.Second)
-			run := task.start(t, "exec-probe")
+			run, ttl := task.startShortLived(t, time.Second, testutil.Answer(http.StatusInternalServerError, "No cluster leader"), "exec-probe")
 			run.expect(t, "start")
-			for expiry := time.Now().Add(time.Second); time.Now().Before(expiry); {
+			for expiry := time.Now().Add(ttl); time.Now().Before(expiry); {
 				task.awaitRequests(t, execLogins, 1)
 			}
 			run.expect(t, "start")
