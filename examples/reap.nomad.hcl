@@ -50,9 +50,10 @@ variable "sole_cluster" {
   default = false
 }
 
+# Each must exist. With none, reap takes nomad-workloads and, if it exists, nomad-workloads-exec.
 variable "auth_methods" {
   type    = list(string)
-  default = ["nomad-workloads", "nomad-workloads-exec"]
+  default = []
 }
 
 # This must be longer than the longest shutdown of any job.
@@ -112,12 +113,11 @@ job "consulhook-reap" {
 
       config {
         command = var.consulhook
-        args = [
+        args = concat([
           "reap", "--apply=${var.apply}", "--sole-cluster=${var.sole_cluster}",
-          "--auth-method", join(",", var.auth_methods),
           "--grace", var.grace, "--watch", var.watch,
           "--metrics-addr", "${NOMAD_ADDR_metrics}",
-        ]
+        ], [for method in var.auth_methods : "--auth-method=${method}"])
       }
 
       # The task's own identity is its NOMAD_TOKEN. Federated regions need a

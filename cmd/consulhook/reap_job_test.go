@@ -53,6 +53,8 @@ func TestReapExampleJob(t *testing.T) {
 		}
 		job, err := nomad.Client.Jobs().ParseHCLOpts(&api.JobsParseRequest{JobHCL: reapExample(t, "reap.nomad.hcl"), Variables: variables})
 		must.NoError(t, err)
+		// A method that is named must exist, and exec's is optional.
+		must.StrNotContains(t, fmt.Sprint(job.TaskGroups[0].Tasks[0].Config["args"]), "--auth-method")
 		_, _, err = nomad.Client.Jobs().Register(job, nil)
 		must.NoError(t, err)
 		query := &api.QueryOptions{Namespace: namespace}

@@ -94,7 +94,11 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 			m.Config["JWKSURL"], m.Config["JWTValidationPubKeys"] = "", []string{other.nomad.PublicKey(t)}
 		})()
 		report := w.pass(t, Config{SoleCluster: true})
-		w.expect(t, report, Suspected, "trusts none", w.stockTokens(t, "nomad_service_shop")...)
+		reason := "trusts none"
+		if w.stockNamesItsNode(t) {
+			reason = live.ID
+		}
+		w.expect(t, report, Suspected, reason, w.stockTokens(t, "nomad_service_shop")...)
 		must.StrContains(t, strings.Join(report.Warnings, "\n"), "--sole-cluster does not apply")
 	})
 
@@ -103,7 +107,11 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 		awaitInstances(t, server, live.ID, 0)
 		leaked := w.stockTokens(t, "nomad_service_shop")
 		toKeys.Down()
-		w.refused(t, Config{}, "start a job that has a Consul service")
+		if w.stockNamesItsNode(t) {
+			w.expect(t, w.report(t, Config{}), Dead, "no live allocation", leaked...)
+		} else {
+			w.refused(t, Config{}, "start a job that has a Consul service")
+		}
 		toKeys.Up()
 		w.expect(t, w.report(t, Config{SoleCluster: true}), Dead, "no live allocation", leaked...)
 

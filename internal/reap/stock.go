@@ -68,6 +68,10 @@ type holderSearch struct {
 	rolesChanged bool
 }
 
+// findHolder rules an allocation out by its node, since only that node logs in for it,
+// and by its age, since a token cannot be older than its allocation. The two times are on
+// different clocks, but Consul accepts a JWT only within its leeway (60 s by default) of
+// when Nomad signed it. Had Consul's clock been further behind, the login would have failed.
 func (e *evidence) findHolder(token consul.Token, method *judgedMethod) (found holderSearch) {
 	scope := method.scopeOf(token)
 	latest := token.Created.Add(e.margin).Add(method.leeway)
