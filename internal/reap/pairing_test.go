@@ -107,7 +107,8 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 		awaitInstances(t, server, live.ID, 0)
 		leaked := w.stockTokens(t, "nomad_service_shop")
 		toKeys.Down()
-		if w.stockNamesItsNode(t) {
+		namesNode := w.stockNamesItsNode(t)
+		if namesNode {
 			w.expect(t, w.report(t, Config{}), Dead, "no live allocation", leaked...)
 		} else {
 			w.refused(t, Config{}, "start a job that has a Consul service")
@@ -124,7 +125,10 @@ func TestTwoClustersWithTheSameNodeNames(t *testing.T) {
 		forgotten := w.held(t, uuid.NewString())
 		report := w.pass(t, Config{})
 		w.expect(t, report, Removed, "uses the instance's Consul node", forgotten)
-		w.expect(t, w.pass(t, Config{SoleCluster: true}), Removed, "no live allocation", leaked...)
+		if !namesNode {
+			report = w.pass(t, Config{SoleCluster: true})
+		}
+		w.expect(t, report, Removed, "no live allocation", leaked...)
 	})
 }
 
