@@ -28,6 +28,7 @@ job "shop" {
 
 func TestAKilledNomadLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "nomad")
 	var dataDir, allocID string
 	t.Run("with a running task", func(t *testing.T) {
 		consul := testutil.StartConsul(t, testutil.ConsulOptions{})

@@ -10,7 +10,6 @@ import (
 
 	"github.com/shoenig/test/must"
 
-
 	"github.com/consulhook/consulhook/testutil"
 )
 

@@ -35,6 +35,7 @@ func TestTheOfferHoldsTheSpaceForConsulsSecret(t *testing.T) {
 
 func TestBootstrapOnADiskWithOneFreeBlock(t *testing.T) {
 	t.Parallel()
+	testutil.Program(t, "consul")
 	const inNamespace = "CONSULHOOK_TEST_IN_NAMESPACE"
 	if os.Getenv(inNamespace) == "" {
 		// In namespaces of its own, the test can mount a disk without root, and cannot leave it behind.
