@@ -114,10 +114,18 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 	r := &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{Config: meshConfig("grpc", consulGRPC)}), owner: t}
 	// Nomad's server writes the gateway's configuration entry.
 	r.nodeToken = r.consul.NewToken(t, devconsul.NodeRules+"\n"+`operator = "write"`)
+	r.toConsul = testutil.StartProxy(t, r.consul.Address)
+	if !r.consul.AtLeast("1.11") {
+		// Nomad's entry has fields that an older Consul refuses.
+		r.toConsul.Inject(testutil.Match{Method: http.MethodPut, Path: "/v1/config"}, testutil.Answer(http.StatusOK, "true"))
+		entry := `{"Kind": "ingress-gateway", "Name": "door", "Listeners": [{"Port": 28080, "Protocol": "tcp", "Services": [{"Name": "web"}]}]}`
+		_, err := r.consul.Client.Raw().Write("/v1/config", json.RawMessage(entry), nil, nil)
+		must.NoError(t, err)
+	}
 	socket, proxyGRPC := holdSocket(t, "127.0.0.1:0")
 	var restart func()
 	r.nomad = testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: r.consul.Address, ConsulToken: r.nodeToken, BeforeStart: func(n *testutil.Nomad) {
-		r.env = append(r.consul.Env(r.nodeToken), "NOMAD_ADDR="+n.Address, "CONSUL_GRPC_ADDR="+consulGRPC)
+		r.env = append(r.consul.Env(r.nodeToken), "NOMAD_ADDR="+n.Address, "CONSUL_HTTP_ADDR="+r.toConsul.Address, "CONSUL_GRPC_ADDR="+consulGRPC)
 		r.args = []string{"--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--grpc-listen", proxyGRPC}
 		r.address = freeAddress(t)
 		restart = r.moveToSocket(t, socket)
@@ -139,6 +147,7 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 		time.Sleep(3 * time.Second)
 		moveWeb(t, r.consul, envoy, step)
 	}
+	must.Eq(t, 1, strings.Count(envoy.ends.String(), "status= "), must.Sprint("only the restart may break a stream off:\n", envoy.ends.String()))
 	must.StrContains(t, envoy.ends.String(), "status="+grpcUnauthenticated, must.Sprint("Consul's end of a stream did not reach the caller"))
 
 	// This is what Envoy gets without the proxy.

@@ -43,34 +43,36 @@ func openGRPC(options Options, serving *reload.TLS, api *upstream) (_ *grpcRelay
 	if g.agent, err = grpcAgent(options.GRPC.Consul, api.agent); err != nil {
 		return nil, err
 	}
-	files := api.consul.TLS
+	g.agent.variable = "CONSUL_GRPC_ADDR"
+	authorities := api.consul.TLS
 	if options.GRPC.CA != "" || options.GRPC.CAFolder != "" {
-		authorities, err := options.Files.TLS("consul-grpc", reload.TLSFiles{CA: options.GRPC.CA, CAFolder: options.GRPC.CAFolder})
-		if err != nil {
+		if authorities, err = options.Files.TLS("consul-grpc", reload.TLSFiles{CA: options.GRPC.CA, CAFolder: options.GRPC.CAFolder}); err != nil {
 			return nil, fmt.Errorf("loading CONSUL_GRPC_CACERT or CONSUL_GRPC_CAPATH: %w", err)
 		}
-		files = files.Trusting(authorities)
 	}
-	template := &http.Transport{
-		Protocols: onlyHTTP2(), HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: streamWindow},
-		TLSClientConfig: api.consul.Template().TLSClientConfig, TLSHandshakeTimeout: stockTimeout, IdleConnTimeout: quietLimit, DisableCompression: true,
-		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-			if g.agent.socket != "" {
-				network, address = "unix", g.agent.socket
-			}
-			return (&net.Dialer{Timeout: stockTimeout}).DialContext(ctx, network, address)
-		},
+	settings := api.consul.Template().TLSClientConfig
+	anonymous := func() *tls.Config {
+		config := authorities.Client()
+		config.Certificates, config.NextProtos = nil, []string{"h2"}
+		config.ServerName, config.InsecureSkipVerify = settings.ServerName, settings.InsecureSkipVerify
+		return config
 	}
-	g.certified, g.anonymous = files.Transport(template), files.WithoutCertificate().Transport(template)
+	g.anonymous = grpcTransport(g.agent, anonymous)
+	g.certified = grpcTransport(g.agent, func() *tls.Config {
+		config := anonymous()
+		config.Certificates = api.consul.TLS.Client().Certificates
+		return config
+	})
 
 	var config *tls.Config
 	if options.TLS.Cert != "" && !options.GRPC.PlainText {
 		// Envoy has no client certificate, so it is for Consul to demand one.
 		config = serving.Server(tls.VerifyClientCertIfGiven, "h2")
 	}
-	if g.listener, _, err = listen("--grpc-listen", options.GRPC.Listen, config, "CONSUL_GRPC_ADDR", g.agent); err != nil {
+	if g.listener, _, err = listen("--grpc-listen", options.GRPC.Listen, config, g.agent); err != nil {
 		return nil, err
 	}
+	g.listener = opaqueListener{g.listener}
 	return g, nil
 }
 
@@ -93,28 +95,61 @@ func grpcAgent(address string, api agent) (agent, error) {
 	return agent{url: parsed}, nil
 }
 
-func onlyHTTP2() *http.Protocols {
+// priorKnowledge is HTTP/2 without negotiation. gRPC's peers need not negotiate it in
+// the TLS handshake, and Consul 1.8 does not. So on both sides, net/http is kept unaware of TLS.
+func priorKnowledge() *http.Protocols {
 	protocols := new(http.Protocols)
-	protocols.SetHTTP2(true)
 	protocols.SetUnencryptedHTTP2(true)
 	return protocols
+}
+
+// opaqueConn hides from net/http that a connection has TLS.
+type opaqueConn struct{ net.Conn }
+
+type opaqueListener struct{ net.Listener }
+
+func (l opaqueListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return opaqueConn{conn}, err
+}
+
+// grpcTransport takes requests with the scheme http. It calls settings for each new connection that needs TLS.
+func grpcTransport(to agent, settings func() *tls.Config) http.RoundTripper {
+	dialer := &net.Dialer{Timeout: stockTimeout}
+	return &http.Transport{
+		Protocols: priorKnowledge(), HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: streamWindow},
+		IdleConnTimeout: quietLimit, DisableCompression: true,
+		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			switch {
+			case to.socket != "":
+				return dialer.DialContext(ctx, "unix", to.socket)
+			case to.url.Scheme == "https":
+				return (&tls.Dialer{NetDialer: dialer, Config: settings()}).DialContext(ctx, network, address)
+			}
+			return dialer.DialContext(ctx, network, address)
+		},
+	}
 }
 
 func (g *grpcRelay) server(rules Rules) *http.Server {
 	// Each stream holds its buffer for as long as its sidecar runs.
 	const bufferSize = 4 << 10
-	certified := reverseProxy(g.agent, rules.Transport(g.certified), bufferSize, g.log, failStream)
-	anonymous := reverseProxy(g.agent, rules.Transport(g.anonymous), bufferSize, g.log, failStream)
+	certified := reverseProxy(g.agent, "http", rules.Transport(g.certified), bufferSize, g.log, failStream)
+	anonymous := reverseProxy(g.agent, "http", rules.Transport(g.anonymous), bufferSize, g.log, failStream)
 	server := newServer(g.log)
-	server.Protocols = onlyHTTP2()
+	server.Protocols = priorKnowledge()
+	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+		return context.WithValue(ctx, connKey{}, conn.(opaqueConn).Conn)
+	}
 	server.HTTP2 = &http.HTTP2Config{MaxReadFrameSize: 16 << 10, MaxReceiveBufferPerConnection: streamWindow, MaxReceiveBufferPerStream: streamWindow / 4}
 	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		secure, _ := r.Context().Value(connKey{}).(*tls.Conn)
 		switch {
 		// The rules must never take a request on this port for a call of the HTTP API.
 		case r.Method != http.MethodPost || !strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc") || strings.HasPrefix(r.URL.Path, "/v1/"):
 			http.Error(w, "consulhook: this port takes only gRPC", http.StatusUnsupportedMediaType)
 		// The proxy's certificate stands only for a caller that has one of its own.
-		case r.TLS != nil && len(r.TLS.VerifiedChains) > 0:
+		case secure != nil && len(secure.ConnectionState().VerifiedChains) > 0:
 			certified.ServeHTTP(w, r)
 		default:
 			anonymous.ServeHTTP(w, r)

@@ -5,6 +5,7 @@ import (
 	"crypto/subtle"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -142,9 +143,13 @@ func (h *health) readSelf(ctx context.Context, token redact.Secret) (err error) 
 func (h *health) describe(err error) (problem string, outage bool) {
 	cause := consultoken.Classify(err)
 	_, answered := errors.AsType[api.StatusError](err)
+	dial, failed := errors.AsType[*net.OpError](err)
 	switch {
 	case err == nil:
 		return "", false
+	// With TLS 1.3, a refused certificate can look like any other hang-up.
+	case cause == consultoken.CauseUnreachable && h.to.agent.url.Scheme == "https" && (!failed || dial.Op != "dial"):
+		return fmt.Sprintf("Consul at %s hangs up on the proxy: %v; check that it accepts the certificate in CONSUL_CLIENT_CERT", h.to.agent, err), false
 	case cause.Temporary():
 		return fmt.Sprintf("Consul at %s is not available, which is no fault of the proxy: %v", h.to.agent, err), true
 	case answered && cause != consultoken.CauseTLS:

@@ -17,6 +17,8 @@ type agent struct {
 	url *url.URL
 	// socket is the path of a Unix socket, if that is what is dialled in place of the URL's host.
 	socket string
+	// variable is where the operator sets the address.
+	variable string
 }
 
 func (a agent) String() string {
@@ -27,14 +29,14 @@ func (a agent) String() string {
 }
 
 // listen refuses an address at which the proxy would expose tokens, or call itself.
-// flag and variable are where the operator set the address and the agent. config is nil for plain text.
-func listen(flag, address string, config *tls.Config, variable string, consul agent) (listener net.Listener, fromSystemd bool, err error) {
+// flag is where the operator set the address. config is nil for plain text.
+func listen(flag, address string, config *tls.Config, consul agent) (listener net.Listener, fromSystemd bool, err error) {
 	local, err := net.ResolveTCPAddr("tcp", address)
 	switch {
 	case err != nil:
 		return nil, false, fmt.Errorf("%s: %w", flag, err)
 	case consul.isAt(local):
-		return nil, false, fmt.Errorf("the proxy would be its own upstream, since %s is %s; set that to the real Consul agent, and give %s another port", variable, consul.url.Host, flag)
+		return nil, false, fmt.Errorf("the proxy would be its own upstream, since %s is %s; set that to the real Consul agent, and give %s another port", consul.variable, consul.url.Host, flag)
 	case !local.IP.IsLoopback() && config == nil:
 		return nil, false, fmt.Errorf("%s %s is not a loopback address, so tokens would cross the network in plain text; use 127.0.0.1, or serve TLS with --tls-cert and --tls-key", flag, address)
 	}

@@ -82,7 +82,7 @@ func Open(options Options) (_ *Relay, err error) {
 	if options.TLS.Cert != "" {
 		config = serving.Server(tls.RequireAndVerifyClientCert, "http/1.1")
 	}
-	if r.listener, r.traffic.portStaysOpen, err = listen("--listen", options.Listen, config, "CONSUL_HTTP_ADDR", r.agent); err != nil {
+	if r.listener, r.traffic.portStaysOpen, err = listen("--listen", options.Listen, config, r.agent); err != nil {
 		return nil, err
 	}
 	if options.GRPC.Listen != "" {

@@ -14,7 +14,6 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/time/rate"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/reload"
 )
 
@@ -40,7 +39,8 @@ type upstream struct {
 
 func newUpstream(consul *reload.Consul, log hclog.Logger) *upstream {
 	settings := consul.Config(0)
-	u := &upstream{consul: consul, agent: agent{url: &url.URL{Scheme: settings.Scheme, Host: settings.Address}}, traffic: newTraffic(), log: log}
+	u := &upstream{consul: consul, traffic: newTraffic(), log: log}
+	u.agent = agent{url: &url.URL{Scheme: settings.Scheme, Host: settings.Address}, variable: api.HTTPAddrEnvName}
 	if consul.Socket {
 		u.agent.url.Host, u.agent.socket = "localhost", settings.Address
 	}
@@ -89,7 +89,7 @@ func (u *upstream) RoundTrip(r *http.Request) (*http.Response, error) {
 
 // Handler passes requests on through a transport, which should end in RoundTrip.
 func (u *upstream) Handler(transport http.RoundTripper) http.Handler {
-	return reverseProxy(u.agent, transport, 32<<10, u.log, func(w http.ResponseWriter, message string, timedOut bool) {
+	return reverseProxy(u.agent, u.agent.url.Scheme, transport, 32<<10, u.log, func(w http.ResponseWriter, message string, timedOut bool) {
 		status := http.StatusBadGateway
 		if timedOut {
 			status = http.StatusGatewayTimeout
@@ -98,15 +98,18 @@ func (u *upstream) Handler(transport http.RoundTripper) http.Handler {
 	})
 }
 
-// reverseProxy changes nothing in a request but its destination. It calls fail if Consul gives no answer.
-func reverseProxy(to agent, transport http.RoundTripper, bufferSize int, log hclog.Logger, fail func(w http.ResponseWriter, message string, timedOut bool)) http.Handler {
+// failFunc answers a request to which Consul gave no answer.
+type failFunc func(w http.ResponseWriter, message string, timedOut bool)
+
+// reverseProxy changes nothing in a request but its destination.
+func reverseProxy(to agent, scheme string, transport http.RoundTripper, bufferSize int, log hclog.Logger, fail failFunc) http.Handler {
 	warn := rate.Sometimes{Interval: warnEvery}
 	return &httputil.ReverseProxy{
 		Transport:  transport,
 		BufferPool: &bufferPool{size: bufferSize},
 		ErrorLog:   log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = to.url.Scheme, to.url.Host, ""
+			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = scheme, to.url.Host, ""
 			// ReverseProxy drops these, and the parts of a query that it cannot parse.
 			r.Out.URL.RawQuery = r.In.URL.RawQuery
 			for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
@@ -121,11 +124,11 @@ func reverseProxy(to agent, transport http.RoundTripper, bufferSize int, log hcl
 			}
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			message := fmt.Sprintf("no answer from Consul at %s: %v; %s", to, err, consultoken.Classify(err).Explain())
 			timedOut := errors.Is(context.Cause(r.Context()), errStockTimeout)
 			if timedOut {
-				message = fmt.Sprintf("no answer from Consul at %s: %v", to, errStockTimeout)
+				err = errStockTimeout
 			}
+			message := fmt.Sprintf("no answer from Consul at %s: %v; check that its agent runs, and that %s is right", to, err, to.variable)
 			// Otherwise the caller has left.
 			if timedOut || r.Context().Err() == nil {
 				warn.Do(func() { log.Warn(message) })

@@ -54,14 +54,6 @@ func (w *Watcher) TLS(name string, files TLSFiles) (_ *TLS, err error) {
 	return t, nil
 }
 
-// Trusting returns this certificate with the CAs of other.
-func (t *TLS) Trusting(other *TLS) *TLS { return &TLS{t.certificate, other.authorities} }
-
-// WithoutCertificate returns the CAs alone.
-func (t *TLS) WithoutCertificate() *TLS {
-	return &TLS{new(atomic.Pointer[tls.Certificate]), t.authorities}
-}
-
 // Client returns the settings for one new connection to a server.
 func (t *TLS) Client() *tls.Config {
 	config := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: t.authorities.Load()}
