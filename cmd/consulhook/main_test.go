@@ -17,7 +17,7 @@ import (
 
 // TestMain puts this test binary on PATH as "consulhook".
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"consulhook": main, "exec-probe": execProbe})
+	testscript.Main(m, map[string]func(){"consulhook": main, "exec-probe": execProbe, "bare-proxy": bareProxy})
 }
 
 // baseEnv names no cluster.

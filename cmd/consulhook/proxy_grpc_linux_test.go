@@ -89,8 +89,8 @@ func readEnvoyBootstrap(t *testing.T, path string) xdsClient {
 	return xdsClient{url: fmt.Sprintf("http://%s:%s", agent[1], agent[2]), token: ads.Services.Metadata[0].Value, nodeID: bootstrap.Node.ID, delta: ads.Type == "DELTA_GRPC"}
 }
 
-// moveWeb gives the mesh service "web" a new address, which nothing dials, and waits until Envoy has heard of it.
-func moveWeb(t testing.TB, server *testutil.Consul, envoy *envoyStandIn, step int) {
+// moveWeb gives the mesh service "web" a new address, which nothing dials, and waits until each Envoy has heard of it.
+func moveWeb(t testing.TB, server *testutil.Consul, step int, envoys ...*envoyStandIn) {
 	t.Helper()
 	address := fmt.Sprintf("127.1.%d.1", step)
 	_, err := server.Client.Catalog().Register(&consulapi.CatalogRegistration{Node: "elsewhere", Address: "127.0.0.1", Service: &consulapi.AgentService{
@@ -99,8 +99,10 @@ func moveWeb(t testing.TB, server *testutil.Consul, envoy *envoyStandIn, step in
 	}}, nil)
 	must.NoError(t, err)
 	testutil.Eventually(t, func() error {
-		if !strings.Contains(envoy.heard.String(), address) {
-			return fmt.Errorf("change %d has not reached Envoy, whose streams ended so:\n%s", step, envoy.ends.String())
+		for _, envoy := range envoys {
+			if !strings.Contains(envoy.heard.String(), address) {
+				return fmt.Errorf("change %d has not reached Envoy, whose streams ended so:\n%s", step, envoy.ends.String())
+			}
 		}
 		return nil
 	})
@@ -138,14 +140,14 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 	must.Eq(t, "http://"+proxyGRPC, client.url)
 
 	envoy := client.keepWatching(t)
-	moveWeb(t, r.consul, envoy, 0)
+	moveWeb(t, r.consul, 0, envoy)
 	restart()
-	moveWeb(t, r.consul, envoy, 1)
+	moveWeb(t, r.consul, 1, envoy)
 	must.Eq(t, 1, strings.Count(envoy.ends.String(), "\n"), must.Sprint("a restart must cost one reconnect:\n", envoy.ends.String()))
 
 	for step := 2; time.Since(began) < 3*lifetime; step++ {
 		time.Sleep(3 * time.Second)
-		moveWeb(t, r.consul, envoy, step)
+		moveWeb(t, r.consul, step, envoy)
 	}
 	must.Eq(t, 1, strings.Count(envoy.ends.String(), "status= "), must.Sprint("only the restart may break a stream off:\n", envoy.ends.String()))
 	must.StrContains(t, envoy.ends.String(), "status="+grpcUnauthenticated, must.Sprint("Consul's end of a stream did not reach the caller"))

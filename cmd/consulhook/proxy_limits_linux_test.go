@@ -74,7 +74,11 @@ func (r *proxyRig) sendUnfinished(t testing.TB, count int) (conns []net.Conn) {
 		conn := r.dial(t)
 		// The proxy reads the first kind itself, and passes the second on.
 		target := []string{"POST /v1/acl/login", "PUT /v1/kv/unfinished"}[i%2]
-		_, err := fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n", target, len(body)+1)
+		length := fmt.Sprintf("Content-Length: %d\r\n\r\n", len(body)+1)
+		if i%3 == 0 {
+			length = fmt.Sprintf("Transfer-Encoding: chunked\r\n\r\n%x\r\n", len(body)+1)
+		}
+		_, err := fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: a\r\n%s", target, length)
 		must.NoError(t, err)
 		go func() { _, _ = conn.Write(body) }() // The proxy hangs up on it.
 		conns = append(conns, conn)

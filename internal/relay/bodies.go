@@ -13,12 +13,12 @@ import (
 )
 
 const (
-	// smallBody is what any request may hold in memory. A login is a tenth of that.
-	smallBody = 16 << 10
+	// smallBody is what any request may hold in memory. A login is a fifth of that.
+	smallBody = 8 << 10
 	// largeBody is the most that is held. A larger body, such as a snapshot, is streamed.
 	largeBody = 1 << 20
-	// sharedBodies is the memory for all bodies that are not small. It also limits the streamed ones to 16.
-	sharedBodies = 16 * largeBody
+	// sharedBodies is the memory for all bodies that are not small. It also limits the streamed ones to 8.
+	sharedBodies = 8 * largeBody
 	// bodyWait is the time for a body that is held, and for each read of one that is streamed.
 	bodyWait = 10 * time.Second
 )
@@ -86,11 +86,11 @@ func holdBody(r *http.Request, conn *http.ResponseController, reserve func(size 
 	if err := reserve(largeBody); err != nil {
 		return nil, err
 	}
-	more, err := io.ReadAll(io.LimitReader(r.Body, largeBody-smallBody))
-	if err != nil || len(more) < largeBody-smallBody {
-		return io.MultiReader(bytes.NewReader(start), bytes.NewReader(more)), err
+	held := bytes.NewBuffer(append(make([]byte, 0, largeBody+bytes.MinRead), start...))
+	if _, err := held.ReadFrom(io.LimitReader(r.Body, largeBody-smallBody)); err != nil || held.Len() < largeBody {
+		return held, err
 	}
-	return io.MultiReader(bytes.NewReader(start), bytes.NewReader(more), rest), nil
+	return io.MultiReader(held, rest), nil
 }
 
 func refuseBody(w http.ResponseWriter, err error) {
