@@ -21,6 +21,9 @@ func TestTheAlertsNameSeriesThatAreServed(t *testing.T) {
 	reaper := start(t, proxy.env, "reap", "--watch", "1h", "--metrics-addr", "127.0.0.1:0")
 	reaper.awaitOutput(t, "serving /metrics")
 	served := slices.Concat(servedSeries(t, "http://"+proxy.metrics), servedSeries(t, reapMetricsURL(reaper)))
+	copier := bootstrapFlags{metricsFile: filepath.Join(t.TempDir(), "keys.prom")}
+	must.NoError(t, copier.writeMetrics())
+	served = append(served, strings.Fields(bootstrapRead(t, copier.metricsFile))...)
 
 	selector := regexp.MustCompile(`(consulhook_\w+)(\{.*?\})?`)
 	matcher := regexp.MustCompile(`(\w+)\s*(?:=|!=|=~|!~)\s*"(.*?)"`)

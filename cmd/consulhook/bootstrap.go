@@ -12,6 +12,8 @@ import (
 
 	"github.com/hashicorp/consul/api"
 	nomadapi "github.com/hashicorp/nomad/api"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/spf13/cobra"
 
 	"github.com/consulhook/consulhook/internal/bootstrap"
@@ -20,6 +22,8 @@ import (
 
 type bootstrapFlags struct {
 	bootstrap.Options
+	tokenTTL      time.Duration
+	metricsFile   string
 	check, asJSON bool
 }
 
@@ -35,12 +39,14 @@ for each Nomad namespace.
 
 It is safe to run again at any time: it finishes an interrupted run, repairs what
 it made, and leaves the rest alone. On a cluster that is already bootstrapped, it
-uses the token in --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.`,
+uses the token in --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.
+If a running workload would lose access, it lists them and changes nothing.`,
 		Example: `  consulhook bootstrap --secret-file consul.secret --out-dir out --agent node1 --agent node2
   consulhook bootstrap --secret-file consul.secret --out-dir out \
     --jwks-url https://nomad.example.com:4646/.well-known/jwks.json --jwks-ca-file nomad-ca.pem
   consulhook bootstrap --secret-file consul.secret --out-dir out --copy-keys --check
   consulhook bootstrap --secret-file consul.secret --out-dir out --rotate nomad-client
+  consulhook bootstrap --only auth-methods --job-keys default/shop --token-ttl 1h
   consulhook bootstrap --only reap-policy
   consulhook bootstrap --secret-file consul.age --out-dir out \
     --recipient "$(cat ~/.ssh/id_ed25519.pub)" --identity ~/.ssh/id_ed25519`,
@@ -56,13 +62,14 @@ uses the token in --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.
 	flags.StringSliceVar(&f.Only, "only", nil, "set up only this `part`, and make no token: auth-methods, keys or reap-policy (repeatable, or with commas)")
 	flags.StringSliceVar(&f.Rotate, "rotate", nil, "replace this `token`, and keep the old one valid until --retire: management, nomad-client, nomad-server or agent-NODE (repeatable)")
 	flags.StringSliceVar(&f.Retire, "retire", nil, "delete the old `token` that --rotate has replaced (repeatable)")
-	flags.StringVar(&f.ProxyListen, "proxy-listen", "", "write proxy.env, and send Nomad's clients through a proxy at this `host:port`")
+	flags.StringVar(&f.ProxyListen, "proxy-listen", "", "write proxy.env and node.token, and send Nomad's clients through a proxy at this `host:port`, with gRPC two ports above")
 	flags.StringVar(&f.ProxyCertFile, "proxy-tls-cert", "", "the `file` on each node with the certificate that the proxy serves (default: CONSUL_CLIENT_CERT)")
 	flags.StringVar(&f.ProxyKeyFile, "proxy-tls-key", "", "the `file` on each node with that certificate's key (default: CONSUL_CLIENT_KEY)")
 	flags.StringVar(&f.AuthMethod, "auth-method", string(workloadauth.DefaultNomad), "the `name` of the auth method; each Nomad that shares this Consul needs its own")
 	flags.StringVar(&f.JWKSURL, "jwks-url", "", "trust the Nomad whose keys Consul's servers find at this `URL`")
 	flags.StringVar(&f.JWKSCAFile, "jwks-ca-file", "", "PEM `file` with the CA of --jwks-url")
 	flags.BoolVar(&f.CopyKeys, "copy-keys", false, "trust the Nomad at NOMAD_ADDR by storing every region's keys in Consul; repeat it at least daily")
+	flags.StringVar(&f.metricsFile, "metrics-file", "", "after --copy-keys has succeeded, write the time to this `file`, for node_exporter's textfile collector")
 	flags.BoolVar(&f.ReplaceTrust, "replace-trust", false, "allow a change that drops keys which the auth method trusts now")
 	flags.StringSliceVar(&f.Namespaces, "nomad-namespace", nil, "make a role for this `namespace` (repeatable, or with commas; default: all that Nomad lists)")
 	flags.Func("kv-prefix", "let a namespace's tasks also read the keys under a prefix, as `namespace=prefix` (repeatable); it lasts until --drop-kv-prefix", addKVPrefix(&f.KVPrefixes))
@@ -71,6 +78,7 @@ uses the token in --secret-file or CONSUL_HTTP_TOKEN. No secret is ever printed.
 	flags.StringArrayVar(&f.DropJobKeys, "drop-job-keys", nil, "undo --job-keys for this `namespace/job` (repeatable)")
 	flags.BoolVar(&f.ConfineServices, "confine-services", false, "let each namespace register only service names that begin with \"NAMESPACE-\"; it lasts until --confine-services=false")
 	flags.StringToStringVar(&f.ServicePrefixes, "service-prefix", nil, "give a namespace another prefix, as `namespace=prefix` (repeatable; implies --confine-services)")
+	flags.DurationVar(&f.tokenTTL, "token-ttl", 0, "let workloads' tokens expire after this `duration`, which needs the proxy on every client; it lasts until --token-ttl 0")
 	flags.DurationVar(&f.ExecTokenTTL, "exec-token-ttl", 0, "also set up the auth method NAME-exec, such as "+workloadauth.ExecMethod+", whose tokens expire after this `duration`")
 	flags.BoolVar(&f.AllowLoss, "allow-loss", false, "go on even if running workloads would lose access, or that cannot be checked")
 	flags.DurationVar(&f.Wait, "wait", time.Minute, "wait this `duration` for a Consul or Nomad that is not ready")
@@ -93,16 +101,22 @@ func addKVPrefix(to *map[string][]string) func(string) error {
 }
 
 func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
-	f.Consul, f.Logger = api.DefaultConfig(), newLogger(cmd)
+	f.Consul, f.ConsulGRPC, f.Logger = api.DefaultConfig(), os.Getenv(api.GRPCAddrEnvName), newLogger(cmd)
 	if os.Getenv("NOMAD_ADDR") != "" {
 		f.Nomad = nomadapi.DefaultConfig()
 	}
 	f.LiftConfinement = cmd.Flags().Changed("confine-services") && !f.ConfineServices
 	f.ConfineServices = f.ConfineServices || len(f.ServicePrefixes) > 0
+	if cmd.Flags().Changed("token-ttl") {
+		f.TokenTTL = &f.tokenTTL
+	}
 	f.DryRun = f.DryRun || f.check
 	f.Losing = func(loss string) { printWarnings(cmd, []string{loss}) }
 	if err := f.Validate(); err != nil {
 		return usageError(err.Error())
+	}
+	if f.metricsFile != "" && !f.CopyKeys {
+		return usageError("--metrics-file needs --copy-keys")
 	}
 	ctx, stop := interruptible(cmd)
 	defer stop()
@@ -120,6 +134,8 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	f.printSummary(out, result)
 	if f.DryRun {
 		result.Outputs["pending_changes"] = strconv.Itoa(len(result.Changes))
+	} else if err == nil && f.metricsFile != "" {
+		err = f.writeMetrics()
 	}
 	if err == nil && f.asJSON {
 		err = jsonEncoder(cmd).Encode(result.Outputs)
@@ -128,6 +144,18 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 		return exitStatus(exitFailed)
 	}
 	return err
+}
+
+func (f *bootstrapFlags) writeMetrics() error {
+	registry := prometheus.NewRegistry()
+	promauto.With(registry).NewGauge(prometheus.GaugeOpts{
+		Name: "consulhook_keys_copied_timestamp_seconds", Help: "When Consul's copy of Nomad's keys was last made current.",
+		ConstLabels: prometheus.Labels{"auth_method": f.AuthMethod},
+	}).SetToCurrentTime()
+	if err := prometheus.WriteToTextfile(f.metricsFile, registry); err != nil {
+		return fmt.Errorf("the keys were copied, but --metrics-file could not be written: %w", err)
+	}
+	return nil
 }
 
 // printChanges also shows old and new values: all of them in a dry run, and
@@ -165,8 +193,9 @@ or it cannot remove instances from the catalog.
 `
 
 const bootstrapProxyStep = `
-Before a Nomad client loads nomad-client.hcl, copy proxy.env to /etc/consulhook/
-on its node and start the proxy. Any TLS files that these two name must be there too.
+Before a Nomad client loads nomad-client.hcl, copy proxy.env and node.token to
+/etc/consulhook/ on its node, and start the proxy. Any TLS files that they name must be
+there too. If you use the mesh, check that CONSUL_GRPC_ADDR in proxy.env fits the clients.
 `
 
 const bootstrapNextSteps = `

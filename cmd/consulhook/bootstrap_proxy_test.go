@@ -1,24 +1,43 @@
 package main
 
 import (
+	"errors"
+	"net"
+	"net/netip"
+	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/testutil"
 )
 
-// A shell reads proxy.env and splits the flags as systemd does.
-const proxyFromEnvFile = `set -a; . "$0"; exec consulhook proxy --listen "$CONSULHOOK_LISTEN" "$@" $CONSULHOOK_FLAGS`
+// freeProxyAddress returns a free address whose gRPC port, two above, is free too.
+func freeProxyAddress(t *testing.T) (listen, grpc string) {
+	t.Helper()
+	testutil.Eventually(t, func() error {
+		address := netip.MustParseAddrPort(freeAddress(t))
+		listen, grpc = address.String(), netip.AddrPortFrom(address.Addr(), address.Port()+2).String()
+		listener, err := net.Listen("tcp", grpc)
+		if err != nil {
+			return err
+		}
+		return listener.Close()
+	})
+	return listen, grpc
+}
 
 func TestBootstrapsSettingsPutNomadBehindTheProxy(t *testing.T) {
 	t.Parallel()
 	consul, dir := testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true}), t.TempDir()
-	listen := freeAddress(t)
+	listen, grpc := freeProxyAddress(t)
 	env := consul.Env(consul.ManagementToken)
 	args := []string{"bootstrap", "--secret-file", filepath.Join(dir, "secret"), "--out-dir", dir, "--auth-method", "east"}
 	finish(t, 0, env, append(args, "--proxy-listen", listen, "--proxy-tls-cert", consul.ServerCertFile, "--proxy-tls-key", consul.ServerKeyFile)...)
@@ -28,11 +47,26 @@ func TestBootstrapsSettingsPutNomadBehindTheProxy(t *testing.T) {
 		ACLs: true, NoDefaultIdentities: true, ConsulAddress: "unix://" + filepath.Join(dir, "no-consul"),
 		ConfigFiles: []string{filepath.Join(dir, "nomad.hcl"), filepath.Join(dir, "nomad-client.hcl"), filepath.Join(dir, "nomad-server.hcl")},
 		BeforeStart: func(n *testutil.Nomad) {
-			proxy := exec.Command("sh", "-c", proxyFromEnvFile, filepath.Join(dir, "proxy.env"), "--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir())
-			startCommand(t, []string{"NOMAD_ADDR=" + n.Address}, proxy).awaitOutput(t, "listening for Nomad")
+			// The shipped unit runs the proxy, with the out-dir in place of /etc/consulhook.
+			settings := strings.NewReplacer("/etc/consulhook", dir, `"`, "").Replace(bootstrapRead(t, dir, "proxy.env"))
+			settings = regexp.MustCompile(`(?m)^(#.*)?\n`).ReplaceAllString(settings, "") + "CONSULHOOK_METRICS_ADDR=127.0.0.1:0\nCONSULHOOK_NOMAD_DATA_DIR=" + n.DataDir
+			installed := filepath.Join(t.TempDir(), "proxy.env")
+			must.NoError(t, os.WriteFile(installed, []byte(settings), 0o600))
+			unitEnv, command := readUnit(t, "../../examples/systemd/consulhook-proxy.service",
+				strings.NewReplacer("/usr/bin/consulhook", "consulhook", "/etc/consulhook/proxy.env", installed, "/var/lib", t.TempDir()))
+			startCommand(t, append(unitEnv, "NOMAD_ADDR="+n.Address), exec.Command(command[0], command[1:]...)).awaitOutput(t, "listening for Nomad")
 		},
 	})
-	finish(t, 0, append(env, nomad.Env()...), append(args, "--copy-keys")...)
+	env = append(env, nomad.Env()...)
+	finish(t, 0, env, append(args, "--copy-keys")...)
+	testutil.Eventually(t, func() error {
+		if entries, _, err := consul.Client.Health().Service(fleet.Service, "", true, nil); len(entries) == 0 {
+			return errors.Join(errors.New("the proxy has not reported as healthy"), err)
+		}
+		return nil
+	})
+	must.StrContains(t, finish(t, 0, env, "status", "--all", "--json").stdout.String(), `"grpc_address": "`+grpc)
+	finish(t, 0, env, append(args, "--token-ttl", "1h")...)
 
 	_, err := consul.Client.KV().Put(&api.KVPair{Key: "east_default/greeting", Value: []byte("hello")}, nil)
 	must.NoError(t, err)
@@ -42,4 +76,13 @@ func TestBootstrapsSettingsPutNomadBehindTheProxy(t *testing.T) {
 	// Only the proxy stamps a token with its allocation.
 	must.Len(t, 3, consul.TokensOf(t, alloc.ID))
 	must.Len(t, 3, consul.LoginTokens(t))
+	for _, token := range consul.LoginTokens(t) {
+		must.Eq(t, time.Hour, token.ExpirationTime.Sub(token.CreateTime))
+	}
+
+	dropPrefix := append(args, "--drop-kv-prefix", "default=east_default/", "--token-ttl", "0")
+	stopped := finish(t, exitFailed, env, dropPrefix...)
+	must.Eq(t, "", stopped.stdout.String())
+	must.StrContains(t, stopped.stderr.String(), `task "app" of job "shop" in namespace "default" loses read on key_prefix "east_default/" at once`)
+	must.StrContains(t, finish(t, 0, env, append(dropPrefix, "--allow-loss")...).stdout.String(), "- MaxTokenTTL: 1h0m0s")
 }

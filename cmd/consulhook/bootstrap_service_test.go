@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -18,9 +19,9 @@ import (
 )
 
 // copyKeysUnit returns the arguments of the shipped unit's command.
-func copyKeysUnit(t *testing.T) []string {
+func copyKeysUnit(t *testing.T, stateDir string) []string {
 	t.Helper()
-	_, command := readUnit(t, "../../examples/systemd/consulhook-copy-keys.service", strings.NewReplacer("/etc/consulhook/copy-keys.env", os.DevNull))
+	_, command := readUnit(t, "../../examples/systemd/consulhook-copy-keys.service", strings.NewReplacer("/etc/consulhook/copy-keys.env", os.DevNull, "/var/lib/consulhook-copy-keys", stateDir))
 	return command[1:]
 }
 
@@ -94,7 +95,14 @@ func TestBootstrapFromNothingWithMutualTLS(t *testing.T) {
 	token, _, err := consul.Client.ACL().TokenCreate(&api.ACLToken{Policies: []*api.ACLLink{{ID: policy.ID}}}, nil)
 	must.NoError(t, err)
 	timerEnv := slices.Concat(consul.Env(token.SecretID), withoutVariable(nomad.Env(), "NOMAD_TOKEN"))
-	timer := finish(t, 0, timerEnv, copyKeysUnit(t)...)
+	// A run that fails leaves the time of the last copy alone, so the alert fires.
+	finish(t, exitFailed, append(timerEnv, "CONSUL_HTTP_TOKEN="), copyKeysUnit(t, dir)...)
+	must.FileNotExists(t, filepath.Join(dir, "consulhook-keys.prom"))
+	timer := finish(t, 0, timerEnv, copyKeysUnit(t, dir)...)
+	_, copied, _ := strings.Cut(bootstrapRead(t, dir, "consulhook-keys.prom"), `consulhook_keys_copied_timestamp_seconds{auth_method="nomad-workloads"} `)
+	seconds, err := strconv.ParseFloat(strings.TrimSpace(copied), 64)
+	must.NoError(t, err)
+	must.Between(t, float64(token.CreateTime.Unix()), seconds, float64(time.Now().Unix()+1))
 	must.StrHasPrefix(t, "update  auth method  nomad-workloads", timer.stdout.String())
 	must.Eq(t, "", timer.stderr.String())
 	run(0, "--copy-keys", "--check")

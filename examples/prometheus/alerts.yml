@@ -128,3 +128,16 @@ groups:
           action: >-
             The report in reap's log names their services and tasks. Put the proxy on every client,
             and then replace those allocations. reap can then remove the tokens; see "The surplus" in docs/reap.md.
+
+  # This metric comes from node_exporter; see consulhook-copy-keys.service. Without it, the group is silent.
+  - name: consulhook-copy-keys
+    rules:
+      # The range keeps the alert firing when the machine with the timer is gone, and its metric with it.
+      - alert: ConsulhookKeysNotRefreshed
+        expr: time() - max_over_time(consulhook_keys_copied_timestamp_seconds[7d]) > 6 * 60 * 60
+        labels: {severity: warning}
+        annotations:
+          summary: For over 6 hours, {{ $labels.instance }} has not refreshed Nomad's keys in auth method {{ $labels.auth_method }}.
+          action: >-
+            Once Nomad signs with a key that Consul's copy lacks, no new workload can log in. On that machine, read
+            `journalctl -u consulhook-copy-keys` and `systemctl list-timers`. If it is gone, install the timer on another.

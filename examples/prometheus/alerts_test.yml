@@ -82,3 +82,19 @@ tests:
           - {labels: '{alertname="ConsulhookReapLeftovers",instance="c",kind="token"}', value: 1}
           - {labels: '{alertname="ConsulhookReapLeftovers",instance="c",kind="instance"}', value: 1}
           - {labels: '{alertname="ConsulhookReapSurplusTokens",instance="d"}', value: 1}
+
+  - name: one timer works, one fails, and the machine of another is gone
+    interval: 1h
+    input_series:
+      - {series: 'consulhook_keys_copied_timestamp_seconds{instance="a"}', values: 0+3600x9}
+      - {series: 'consulhook_keys_copied_timestamp_seconds{instance="b"}', values: 0 3600+0x8}
+      - {series: 'consulhook_keys_copied_timestamp_seconds{instance="c"}', values: 0 3600 stale}
+    promql_expr_test:
+      - expr: &stale count by (alertname, instance) (ALERTS{alertname=~"ConsulhookKeys.*",alertstate="firing"})
+        eval_time: 7h
+        exp_samples: []
+      - expr: *stale
+        eval_time: 8h
+        exp_samples:
+          - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="b"}', value: 1}
+          - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="c"}', value: 1}

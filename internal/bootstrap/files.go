@@ -7,13 +7,15 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
 	"strings"
 
+	"github.com/hashicorp/consul/api"
+
 	"github.com/consulhook/consulhook/internal/atomicfile"
-	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
@@ -36,53 +38,49 @@ func (r *run) prepareFolder(path string) error {
 	return nil
 }
 
-func (r *run) wantTokenFile(path string, secret redact.Secret) error {
+// readIfExists returns "" for a file that is missing or blank.
+func readIfExists(path string) (string, error) {
 	text, err := textfile.Read(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		r.wantFile(Change{Create, kindFile, path, "", nil}, secret.Reveal())
-	case err != nil:
-		return err
-	case strings.TrimSpace(text) != secret.Reveal():
-		r.wantFile(Change{Update, kindFile, path, "it held another secret: give this one to the agents", nil}, secret.Reveal())
-	case exposed(path):
-		r.wantFile(modeChange(kindFile, path), secret.Reveal())
+	if errors.Is(err, fs.ErrNotExist) || err == nil && strings.TrimSpace(text) == "" {
+		return "", nil
 	}
-	return nil
+	return text, err
 }
 
-// wantSettings wants a file of settings, unless someone else made it. Comments
-// are not compared, so a release that rewords them changes no file.
-func (r *run) wantSettings(path, want, ifLeftAlone string) error {
-	text, err := textfile.Read(path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	have, wanted := settingsIn(text), settingsIn(want)
-	changed := differences(have, wanted)
-	for i, d := range changed {
+// wantFile wants a token file, or a file of settings unless someone else made that.
+// Comments in settings are not compared, so a release that rewords them changes no file.
+func (r *run) wantFile(name, output, want string) error {
+	path := filepath.Join(r.OutDir, name)
+	r.Outputs[output] = path
+	text, err := readIfExists(path)
+	change := Change{Update, kindFile, path, "content", differences(settingsIn(text), settingsIn(want))}
+	for i, d := range change.Differences {
 		if !shownSetting.MatchString(d.Field) {
-			changed[i].Old, changed[i].New = hidden(d.Old), hidden(d.New)
+			change.Differences[i].Old, change.Differences[i].New = hidden(d.Old), hidden(d.New)
 		}
 	}
-	switch {
-	case err != nil:
-		shown := slices.DeleteFunc(changed, func(d Difference) bool { return d.Field == otherLines })
-		r.wantFile(Change{Create, kindFile, path, "", shown}, want)
-	case !isOurs(text) && strings.TrimSpace(text) != "":
-		r.leaveAlone(kindFile, path, ifLeftAlone)
-	case len(changed) > 0:
-		r.wantFile(Change{Update, kindFile, path, "content", changed}, want)
-	case exposed(path) && have["token"]+have[envToken] != "":
-		r.wantFile(modeChange(kindFile, path), text)
+	switch isSettings := isOurs(want); {
+	case text == "":
+		change = Change{Create, kindFile, path, "", slices.DeleteFunc(change.Differences, func(d Difference) bool { return d.Field == otherLines })}
+	case isSettings && !isOurs(text):
+		r.leaveAlone(kindFile, path, "a run with another --out-dir would show the settings and the token that belong in it")
+		return nil
+	case !isSettings && strings.TrimSpace(text) != want:
+		change.Detail, change.Differences = "it held another secret: give this one to the agents", nil
+	case len(change.Differences) > 0:
+	case exposed(path) && name != nomadConfigFile:
+		change, want = modeChange(kindFile, path), text
+	default:
+		return nil
 	}
-	return nil
+	r.fileSteps = append(r.fileSteps, step{change, func() error { return atomicfile.Write(path, []byte(want)) }})
+	return err
 }
 
 // shownSetting matches the settings whose values may be printed. Any other
 // line may hold a secret, since operators edit these files too.
-var shownSetting = regexp.MustCompile(`^(address|timeout|ssl|verify_ssl|(ca|cert|key)_file|(service|task)_auth_method|aud|ttl|` +
-	`CONSULHOOK_(LISTEN|FLAGS)|CONSUL_(HTTP_ADDR|HTTP_SSL_VERIFY|CACERT|CAPATH|CLIENT_CERT|CLIENT_KEY|TLS_SERVER_NAME))$`)
+var shownSetting = regexp.MustCompile(`^((grpc_)?address|timeout|ssl|verify_ssl|(grpc_ca|ca|cert|key)_file|(service|task)_auth_method|aud|ttl|` +
+	`CONSULHOOK_(LISTEN|GRPC_LISTEN|FLAGS)|CONSUL_((HTTP|GRPC)_ADDR|HTTP_TOKEN_FILE|HTTP_SSL_VERIFY|CACERT|CAPATH|CLIENT_CERT|CLIENT_KEY|TLS_SERVER_NAME))$`)
 
 const otherLines = "other lines"
 
@@ -94,7 +92,7 @@ func settingsIn(text string) fields {
 		switch name = strings.TrimSpace(name); {
 		case strings.HasPrefix(line, "#"):
 			continue
-		case !shownSetting.MatchString(name) && name != "token" && name != envToken:
+		case !shownSetting.MatchString(name) && name != "token" && name != api.HTTPTokenEnvName:
 			name, value = otherLines, line
 		}
 		settings[name] += strings.TrimSpace(value) + "\n"
@@ -107,10 +105,6 @@ func hidden(value string) string {
 		return ""
 	}
 	return "(not shown)"
-}
-
-func (r *run) wantFile(change Change, content string) {
-	r.fileSteps = append(r.fileSteps, step{change, func() error { return atomicfile.Write(change.Name, []byte(content)) }})
 }
 
 func modeChange(kind, path string) Change {

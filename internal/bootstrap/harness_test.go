@@ -138,7 +138,9 @@ func (s *site) mustRest(t *testing.T) Result {
 }
 
 func (s *site) writes() []testutil.Request {
-	return slices.DeleteFunc(s.proxy.Requests(testutil.Match{}), func(r testutil.Request) bool { return r.Method == http.MethodGet })
+	return slices.DeleteFunc(s.proxy.Requests(testutil.Match{}), func(r testutil.Request) bool {
+		return r.Method == http.MethodGet || r.Path == "/v1/internal/acl/authorize"
+	})
 }
 
 // files maps the name of each of the operator's files to its mode and content.

@@ -1,8 +1,8 @@
 package bootstrap
 
 import (
+	"cmp"
 	"context"
-	"crypto/rsa"
 	"errors"
 	"fmt"
 	"slices"
@@ -59,7 +59,6 @@ func (r *run) wantKeys(ctx context.Context, methods []string) (err error) {
 var errNoKey = errors.New("it shows no RSA key; unless it has just started, run `nomad operator root keyring rotate -now` there")
 
 // copyKeys reads every region's keys, which include any that do not sign yet.
-// Each copy is PEM, after a [keyLabel].
 func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
 	regions, err := r.nomad.Regions(ctx)
 	if err != nil {
@@ -71,40 +70,13 @@ func (r *run) copyKeys(ctx context.Context) (copies []string, err error) {
 		if err != nil {
 			return nil, r.nomad.In(region).Explain("reading Nomad's keys", "", err)
 		}
-		before := len(copies)
-		for _, key := range slices.DeleteFunc(set.Keys, notRSA) {
-			encoded, err := jwks.Keys{key}.PEM()
-			if err != nil {
-				return nil, err
-			}
-			copies = append(copies, fmt.Sprintf(keyLabel, region, key.KeyID)+encoded[0])
+		found, err := jwks.Keys(set.Keys).Copy(region)
+		if err != nil || len(found) == 0 {
+			return nil, fmt.Errorf("reading the keys of Nomad's region %q: %w", region, cmp.Or(err, errNoKey))
 		}
-		if len(copies) == before {
-			return nil, fmt.Errorf("reading the keys of Nomad's region %q: %w", region, errNoKey)
-		}
+		copies = append(copies, found...)
 	}
 	return distinct(copies), nil
-}
-
-// notRSA reports a key that is left from before Nomad 1.7, and signs none of Consul's identities.
-func notRSA(key jose.JSONWebKey) bool {
-	_, isRSA := key.Key.(*rsa.PublicKey)
-	return !isRSA
-}
-
-// regionOf returns "" for a key that --copy-keys did not store.
-func regionOf(stored string) (region string) {
-	var id string
-	_, _ = fmt.Sscanf(stored, keyLabel, &region, &id)
-	return region
-}
-
-func describeKey(stored string) string {
-	name := strings.Join(jwks.FromPEM([]string{stored}).Names(), "")
-	if label, _, _ := strings.Cut(stored, "\n"); regionOf(stored) != "" {
-		return label + ", " + name
-	}
-	return name
 }
 
 // withAbsentRegions adds the method's keys of regions that this Nomad no longer
@@ -113,9 +85,9 @@ func (r *run) withAbsentRegions(method string, stored, copies []string) []string
 	if !jwks.FromPEM(stored).Overlap(jwks.FromPEM(copies)) {
 		return copies
 	}
-	listed := mapped(copies, regionOf)
-	absent := slices.DeleteFunc(slices.Clone(stored), func(key string) bool { return regionOf(key) == "" || slices.Contains(listed, regionOf(key)) })
-	for _, region := range distinct(mapped(absent, regionOf)) {
+	listed := mapped(copies, jwks.RegionOf)
+	absent := slices.DeleteFunc(slices.Clone(stored), func(key string) bool { return jwks.RegionOf(key) == "" || slices.Contains(listed, jwks.RegionOf(key)) })
+	for _, region := range distinct(mapped(absent, jwks.RegionOf)) {
 		r.warn("Nomad does not list region %q, so auth method %q keeps the keys that it has for it; if the region is gone for good, drop them with --replace-trust", region, method)
 	}
 	return distinct(slices.Concat(copies, absent))
@@ -139,23 +111,7 @@ func (r *run) checkKeysKept(ctx context.Context, have, want workloadauth.JWTConf
 	if err != nil {
 		return fmt.Errorf("might stop trusting keys that it trusts now: the new JWKSURL cannot be read from here to compare them (%w)", err)
 	}
-	// A region that still shows one of the keys copied from it is the same region
-	// of the same Nomad. It has itself retired the keys that it no longer shows.
-	byRegion := map[string]jwks.Keys{}
-	for _, stored := range have.JWTValidationPubKeys {
-		byRegion[regionOf(stored)] = append(byRegion[regionOf(stored)], jwks.FromPEM([]string{stored})...)
-	}
-	dropped := old.Without(fresh)
-	if len(without(have.JWTSupportedAlgs, []string{string(jose.RS256)})) == 0 {
-		// A method that takes only RS256, which is the default, has never trusted a key of another type.
-		dropped = slices.DeleteFunc(dropped, notRSA)
-	}
-	for region, keys := range byRegion {
-		if region != "" && keys.Overlap(fresh) {
-			dropped = dropped.Without(keys)
-		}
-	}
-	if len(dropped) > 0 {
+	if dropped := jwks.Dropped(have, old, fresh); len(dropped) > 0 {
 		return fmt.Errorf("would stop trusting these keys from its %s, and the workloads that they sign for could not log in: %s", source, strings.Join(dropped.Names(), ", "))
 	}
 	return nil

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -19,7 +18,7 @@ import (
 // checkLosses lists what the difference would take from running workloads, and
 // refuses it unless that is allowed. What cannot be checked counts as a loss.
 func (r *run) checkLosses(ctx context.Context) error {
-	losses := r.lostAccess(ctx)
+	losses := slices.Concat(r.lostAccess(ctx), r.cutOffByExpiry(ctx))
 	for _, loss := range losses {
 		r.Losing(loss)
 	}
@@ -44,7 +43,7 @@ func (r *run) lostAccess(ctx context.Context) (losses []string) {
 		before, after := r.have.methods[name].login(), r.want.methods[name].login()
 		for _, w := range workloads {
 			for _, loss := range r.lossesOf(w, before(w), after(w)) {
-				line := fmt.Sprintf("%s of job %q in namespace %q loses %s", describeWorkload(w), w.JobID, w.Namespace, loss)
+				line := fmt.Sprintf("%s %q of job %q in namespace %q loses %s", map[bool]string{true: "task", false: "service"}[w.Service == ""], w.Task+w.Service, w.JobID, w.Namespace, loss)
 				allocations[line] = append(allocations[line], fmt.Sprintf("%.8s", w.AllocID))
 			}
 		}
@@ -56,13 +55,6 @@ func (r *run) lostAccess(ctx context.Context) (losses []string) {
 		losses = append(losses, fmt.Sprintf("this run narrows %s, and could not check which running workloads lose access: %v", strings.Join(narrowed, ", "), err))
 	}
 	return losses
-}
-
-func describeWorkload(w widmgr.Claims) string {
-	if w.Service != "" {
-		return fmt.Sprintf("service %q", w.Service)
-	}
-	return fmt.Sprintf("task %q", w.Task)
 }
 
 // narrowed names what may give a login less than before. If nothing does, Nomad need not be asked.
@@ -144,33 +136,22 @@ func (r *run) lossesOf(w widmgr.Claims, present, next token) (losses []string) {
 
 // lost names what one token allows in the state that exists, and another does not in the state that is wanted.
 func (r *run) lost(before, after token) []string {
-	rules, opaque := r.have.grants(before)
-	rulesAfter, opaqueAfter := r.want.grants(after)
-	return slices.Concat(rules.Beyond(rulesAfter), without(distinct(opaque), opaqueAfter))
+	return r.have.grants(before).Beyond(r.want.grants(after))
 }
 
-// otherRule matches the start of a rule for a resource that aclrules does not evaluate.
-var otherRule = regexp.MustCompile(`(?m)(?:^|[{},])\s*"?(acl|event|identity|keyring|mesh|namespace|operator|partition|peering|query|session)(?:_prefix)?"?\s*[=:"]`)
-
-// grants says what a token allows. opaque names what the rules do not cover, and can only be compared as a whole.
-func (s state) grants(t token) (rules aclrules.Rules, opaque []string) {
-	policies, opaque := slices.Clone(t.policies), slices.Clone(t.others)
+func (s state) grants(t token) (rules aclrules.Rules) {
+	policies := slices.Clone(t.policies)
+	rules.AddOpaque(t.others...)
 	for _, name := range t.roles {
 		if role := s.roles[strings.ToLower(name)]; role != nil {
-			policies, opaque = append(policies, linkNames(role.Policies)...), append(opaque, identityNames(role)...)
+			policies = append(policies, linkNames(role.Policies)...)
+			rules.AddOpaque(identityNames(role)...)
 		}
 	}
 	for _, name := range policies {
-		policy := s.policies[strings.ToLower(name)]
-		if policy == nil {
-			continue
-		}
-		if rules.AddPolicy(policy.Rules) != nil {
-			opaque = append(opaque, fmt.Sprintf("policy %q", policy.Name))
-		}
-		for _, match := range otherRule.FindAllStringSubmatch(policy.Rules, -1) {
-			opaque = append(opaque, match[1]+" rules")
+		if policy := s.policies[strings.ToLower(name)]; policy != nil && rules.AddPolicy(policy.Rules) != nil {
+			rules.AddOpaque(fmt.Sprintf("policy %q", policy.Name))
 		}
 	}
-	return rules, opaque
+	return rules
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"regexp"
 	"slices"
@@ -32,36 +31,37 @@ func (r *run) takeControl(ctx context.Context) error {
 	case rotates && saved.encrypted && len(r.Recipients) == 0:
 		return errors.New("the secret file is encrypted, so --rotate management needs each --recipient of the new secret")
 	}
-	if err := r.awaitACLs(ctx); err != nil {
-		return err
-	}
-	if err := r.findPrimary(ctx); err != nil {
+	if err := r.awaitConsul(ctx); err != nil {
 		return err
 	}
 	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.path, ""
 	if !missing {
 		return r.resume(ctx, saved)
 	}
-	// These errors may explain why there is no token to work with.
-	doubts, err := r.useOffer(ctx)
-	if err != nil || r.admin != nil {
+	// doubts may explain why there is no token to work with.
+	var doubts error
+	for _, path := range r.store.offers() {
+		if offer, err := r.store.read(path); err != nil {
+			doubts = errors.Join(doubts, fmt.Errorf("An earlier run saved a secret that Consul may have accepted. Checking it failed: %w", err))
+		} else if err := r.use(ctx, offer.secret); err == nil {
+			return r.keep("Consul had accepted an earlier run's secret", func() error { return r.store.write(r.store.path, offer.secret) })
+		} else if !unknownToken(err) {
+			return fmt.Errorf("trying the secret in %s: %w", path, err)
+		}
+	}
+	if err := r.useEnvironment(ctx); unknownToken(err) || errors.Is(err, errNotManagement) {
+		doubts = errors.Join(doubts, err)
+	} else if err != nil || r.admin != nil {
 		return err
 	}
-	doubt, err := r.useEnvironment(ctx)
-	if err != nil || r.admin != nil {
-		return err
-	}
-	doubts = append(doubts, doubt...)
 	const next = "Give a token that has acl:write, in --secret-file or in CONSUL_HTTP_TOKEN"
 	switch {
 	case r.primary != "":
-		err = fmt.Errorf("this is a secondary datacenter, whose ACLs are those of the primary, %s. Run bootstrap there first.\n%s", r.primary, next)
+		return errors.Join(fmt.Errorf("this is a secondary datacenter, whose ACLs are those of the primary, %s. Run bootstrap there first.\n%s", r.primary, next), doubts)
 	case !r.setsUpAll() || len(r.Rotate)+len(r.Retire) > 0:
-		err = errors.New("--only, --rotate and --retire do not bootstrap Consul, and there is no token to work with.\n" + next)
-	default:
-		return r.bootstrap(ctx, doubts)
+		return errors.Join(errors.New("--only, --rotate and --retire do not bootstrap Consul, and there is no token to work with.\n"+next), doubts)
 	}
-	return errors.Join(err, errors.Join(doubts...))
+	return r.bootstrap(ctx, doubts)
 }
 
 // unknownToken reports whether Consul itself said that it does not know the token.
@@ -70,21 +70,16 @@ func unknownToken(err error) bool {
 	return cause == consultoken.CauseTokenNotFound || cause == consultoken.CauseNotBootstrapped
 }
 
-// awaitACLs waits until Consul has a leader and its ACL system answers.
-func (r *run) awaitACLs(ctx context.Context) error {
+// awaitConsul waits until Consul has a leader and its ACL system answers. It learns
+// whether the agent is in a secondary datacenter, and refuses one where no workload could log in.
+func (r *run) awaitConsul(ctx context.Context) error {
 	_, err := r.anonymous.Leader(ctx)
 	if err == nil {
 		_, err = r.anonymous.Self(ctx)
 	}
-	if unknownToken(err) || consultoken.Classify(err) == consultoken.CausePermissionDenied {
-		return nil
+	if err != nil && !unknownToken(err) && consultoken.Classify(err) != consultoken.CausePermissionDenied {
+		return r.anonymous.Explain("checking that Consul is ready", "", err)
 	}
-	return r.anonymous.Explain("checking that Consul is ready", "", err)
-}
-
-// findPrimary learns whether the agent is in a secondary datacenter, and refuses
-// one where no workload could log in.
-func (r *run) findPrimary(ctx context.Context) error {
 	replication, err := consul.Get[api.ACLReplicationStatus](ctx, r.anonymous, "/v1/acl/replication")
 	if err != nil || !replication.Enabled {
 		return r.anonymous.Explain("asking whether this datacenter is the primary", "", err)
@@ -99,41 +94,6 @@ func (r *run) findPrimary(ctx context.Context) error {
 	}
 	r.warn("%s", fault)
 	return nil
-}
-
-// useOffer takes an offer that Consul has accepted. If there is none, it leaves the run without a token.
-func (r *run) useOffer(ctx context.Context) (doubts []error, err error) {
-	for _, path := range r.store.offers() {
-		offer, err := r.store.read(path)
-		if err != nil {
-			doubts = append(doubts, fmt.Errorf("An earlier run saved a secret that Consul may have accepted. Checking it failed: %w", err))
-			continue
-		}
-		if err := r.use(ctx, offer.secret); unknownToken(err) {
-			continue
-		} else if err != nil {
-			return nil, fmt.Errorf("trying the secret in %s: %w", path, err)
-		}
-		return nil, r.keep("Consul had accepted an earlier run's secret", func() error { return r.store.write(r.store.path, offer.secret) })
-	}
-	return doubts, nil
-}
-
-func (r *run) useEnvironment(ctx context.Context) (doubts []error, err error) {
-	given, err := r.givenToken()
-	if err != nil || given.Reveal() == "" {
-		return nil, err
-	}
-	switch err := r.use(ctx, given); {
-	case unknownToken(err), errors.Is(err, errNotManagement):
-		return []error{fmt.Errorf("The token in the environment cannot be used: %w", err)}, nil
-	case err != nil:
-		return nil, fmt.Errorf("trying the token in the environment: %w", err)
-	}
-	if r.Outputs["secret_file"] = ""; r.SecretFile != "" {
-		r.warn("this run uses the token in the environment, which is not saved to %s: later runs need it too", r.store.path)
-	}
-	return nil, nil
 }
 
 // resume goes on with the secret that an earlier run, or the operator, saved.
@@ -158,23 +118,27 @@ func (r *run) resume(ctx context.Context, saved savedSecret) error {
 	return nil
 }
 
-// givenToken reads the token that Consul's own client would use. A token file
-// may be missing: it is often the secret file that this run is to make.
-func (r *run) givenToken() (redact.Secret, error) {
-	if r.Consul.TokenFile != "" {
-		if _, err := os.Stat(r.Consul.TokenFile); !errors.Is(err, fs.ErrNotExist) {
-			saved, err := r.store.read(r.Consul.TokenFile)
-			return saved.secret, err
+// useEnvironment uses the token that Consul's own client would use, if there is one.
+// A token file may be missing: it is often the secret file that this run is to make.
+func (r *run) useEnvironment(ctx context.Context) error {
+	given, err := r.store.read(r.Consul.TokenFile)
+	if errors.Is(err, errNoFile) {
+		if strings.TrimSpace(r.Consul.Token) == "" {
+			return nil
+		} else if given.secret, err = parseSecret(r.Consul.Token); err != nil {
+			return fmt.Errorf("CONSUL_HTTP_TOKEN %w; correct it, or unset it", err)
 		}
 	}
-	if strings.TrimSpace(r.Consul.Token) == "" {
-		return redact.Secret{}, nil
+	if err == nil {
+		err = r.use(ctx, given.secret)
 	}
-	secret, err := parseSecret(r.Consul.Token)
 	if err != nil {
-		return secret, fmt.Errorf("CONSUL_HTTP_TOKEN %w; correct it, or unset it", err)
+		return fmt.Errorf("The token in the environment cannot be used: %w", err)
 	}
-	return secret, nil
+	if r.Outputs["secret_file"] = ""; r.SecretFile != "" {
+		r.warn("this run uses the token in the environment, which is not saved to %s: later runs need it too", r.store.path)
+	}
+	return nil
 }
 
 var errNotManagement = errors.New(`it lacks acl = "write"; use a token that has the global-management policy`)
@@ -201,7 +165,7 @@ func (r *run) awaitUse(ctx context.Context, secret redact.Secret) error {
 }
 
 // bootstrap makes the one call that cannot be repeated.
-func (r *run) bootstrap(ctx context.Context, doubts []error) error {
+func (r *run) bootstrap(ctx context.Context, doubts error) error {
 	if err := errors.Join(r.prepareFolder(r.OutDir), r.prepareFolder(r.store.folder())); err != nil {
 		return err
 	}
@@ -219,10 +183,9 @@ func (r *run) bootstrap(ctx context.Context, doubts []error) error {
 	if index := resetIndex(err); index != "" {
 		_ = os.Remove(offerFile)
 		if unanswered {
-			doubts = append(doubts, errors.New("A request of this run may have bootstrapped Consul even though its reply was lost. Consul before 1.15 chooses the secret, and returns it only once"))
+			doubts = errors.Join(doubts, errors.New("A request of this run may have bootstrapped Consul even though its reply was lost. Consul before 1.15 chooses the secret, and returns it only once"))
 		}
-		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), errors.Join(doubts...),
-			fmt.Errorf(resetProcedure, r.store.path, index))
+		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), doubts, fmt.Errorf(resetProcedure, r.store.path, index))
 	}
 	if err != nil {
 		return fmt.Errorf("%w\nKeep %s, which Consul may have accepted, and run the same command again", r.anonymous.Explain("bootstrapping Consul's ACLs", "", err), offerFile)
@@ -261,23 +224,15 @@ func (r *run) offer(ctx context.Context, offer redact.Secret) (chosen redact.Sec
 			}
 			return err
 		})
-		if err == nil {
-			chosen = redact.NewSecret(token.SecretID)
-			return nil
-		}
-		if unanswered = unanswered || consultoken.Classify(err).Temporary(); !unanswered {
+		chosen, unanswered = redact.NewSecret(token.SecretID), unanswered || consultoken.Classify(err).Temporary()
+		if err == nil || !unanswered {
 			return err
 		}
 		// Consul may have acted, and only trying the offered secret can show that.
-		_, unknown := offerer.Self(ctx)
-		switch {
-		case unknown == nil:
-			chosen = offer
-			return nil
-		case unknownToken(unknown):
-			return err
+		if _, refused := offerer.Self(ctx); !unknownToken(refused) {
+			chosen, err = offer, refused
 		}
-		return unknown
+		return err
 	})
 	return chosen, unanswered, err
 }

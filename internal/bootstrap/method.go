@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -32,10 +33,11 @@ type method struct {
 
 // wantTrust lets Nomad's workloads log in.
 func (r *run) wantTrust(ctx context.Context) error {
-	// Nomad may be waiting for its token before it can start. While there is no auth
-	// method, no workload has access to lose, so that write need not wait for Nomad.
-	_, inService := r.have.methods[string(r.cluster())]
-	writesEarly := !inService && r.TokenTTL == nil
+	// Nomad may be waiting for its token before it can start. While it has no auth method
+	// and no role, no workload has access to lose, so that write need not wait for Nomad.
+	_, hasMethod := r.have.methods[string(r.cluster())]
+	hasRole := slices.ContainsFunc(sortedKeys(r.have.roles), regexp.MustCompile("^"+r.cluster().TaskRole("[^_]+")+"$").MatchString)
+	writesEarly := !hasMethod && !hasRole && r.TokenTTL == nil
 	names, err := r.managedMethods()
 	if err == nil && writesEarly {
 		err = r.writeDifference(ctx)
@@ -113,7 +115,7 @@ func (m method) fields() fields {
 		"description":          m.description,
 		"JWKSURL":              request.WithoutPassword(c.JWKSURL),
 		"JWKSCACert":           describeCA(c.JWKSCACert),
-		"JWTValidationPubKeys": lines(mapped(c.JWTValidationPubKeys, describeKey)),
+		"JWTValidationPubKeys": lines(mapped(c.JWTValidationPubKeys, jwks.DescribeCopy)),
 		"OIDCDiscoveryURL":     request.WithoutPassword(c.OIDCDiscoveryURL),
 		"OIDCDiscoveryCACert":  describeCA(c.OIDCDiscoveryCACert),
 		"JWTSupportedAlgs":     lines(c.JWTSupportedAlgs),
@@ -137,27 +139,19 @@ type jsonObject map[string]json.RawMessage
 
 // MarshalJSON lays the method's settings over the stored method.
 func (m method) MarshalJSON() ([]byte, error) {
-	var body jsonObject
-	var stored struct{ Config jsonObject }
+	var body, config jsonObject
+	var unread error
 	if m.stored != nil {
-		if err := errors.Join(json.Unmarshal(m.stored, &body), json.Unmarshal(m.stored, &stored)); err != nil {
-			return nil, err
-		}
+		unread = cmp.Or(json.Unmarshal(m.stored, &body), json.Unmarshal(body["Config"], &config))
 	}
 	// Consul ignores the case of these names, so an old spelling must not stay beside the new.
 	for field := range m.fields() {
-		maps.DeleteFunc(stored.Config, func(name string, _ json.RawMessage) bool { return strings.EqualFold(field, name) })
+		maps.DeleteFunc(config, func(name string, _ json.RawMessage) bool { return strings.EqualFold(field, name) })
 	}
 	// These are not ours, and stay as they are stored.
 	m.config.BoundIssuer, m.config.ListClaimMappings = "", nil
-	if err := overlay(&stored.Config, m.config); err != nil {
-		return nil, err
-	}
-	err := overlay(&body, struct {
-		Name, Type, Description, MaxTokenTTL string
-		Config                               jsonObject
-	}{m.name, "jwt", m.description, m.ttl.String(), stored.Config})
-	if err != nil {
+	own := map[string]string{"Name": m.name, "Type": "jwt", "Description": m.description, "MaxTokenTTL": m.ttl.String()}
+	if err := cmp.Or(unread, overlay(&config, m.config), overlay(&body, own), overlay(&body, map[string]*jsonObject{"Config": &config})); err != nil {
 		return nil, err
 	}
 	return json.Marshal(body)
@@ -166,8 +160,5 @@ func (m method) MarshalJSON() ([]byte, error) {
 // overlay sets each of a value's JSON fields in an object, and keeps the object's others.
 func overlay[T any](object *jsonObject, value T) error {
 	encoded, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return json.Unmarshal(encoded, object)
+	return cmp.Or(err, json.Unmarshal(encoded, object))
 }

@@ -26,6 +26,7 @@ const (
 	namePrefix      = "consulhook-"
 	nomadConfigFile = "nomad.hcl"
 	proxyEnvFile    = "proxy.env"
+	proxyTokenFile  = "node.token"
 
 	taskPolicyPrefix = namePrefix + "tasks-"
 	namespacePurpose = "tasks of Nomad namespace "
@@ -163,19 +164,21 @@ func (j job) name() string { return jobPrefix + slugIn(j.cluster, j.String()) }
 
 func (j job) purpose() string { return jobPurpose + strconv.Quote(j.String()) + ofMethod(j.cluster) }
 
-// kvPrefix is empty for a job that cannot have one.
 func (j job) kvPrefix() string {
-	if prefix, ok := j.cluster.JobKVPrefix(j.namespace, j.id); ok {
-		return prefix
-	}
-	return ""
+	prefix, _ := j.cluster.JobKVPrefix(j.namespace, j.id)
+	return prefix
+}
+
+func (j job) valid() bool {
+	prefix, ok := j.cluster.JobKVPrefix(j.namespace, j.id)
+	return ok && namespaceName.MatchString(j.namespace) && isOneLine(prefix) && !strings.Contains(j.id, " ") && len(j.String()) <= maxKVPrefixBytes
 }
 
 // jobs returns, as "NAMESPACE/JOB", those of a Nomad that have a role or a policy of ours.
 func (s state) jobs(cluster workloadauth.Nomad) (names []string) {
 	add := func(objectName, description string) {
 		for _, name := range unquoted(description) {
-			if j := jobOf(cluster, name); objectName == j.name() && j.kvPrefix() != "" {
+			if j := jobOf(cluster, name); isOurs(description) && objectName == j.name() && j.valid() {
 				names = append(names, name)
 			}
 		}
@@ -188,9 +191,6 @@ func (s state) jobs(cluster workloadauth.Nomad) (names []string) {
 	}
 	return distinct(names)
 }
-
-// keyLabel is the line before each key that --copy-keys stores. PEM readers skip it.
-const keyLabel = "Nomad region %q, key %q\n"
 
 const maxSlugBytes = 64
 

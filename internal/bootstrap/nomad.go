@@ -124,15 +124,20 @@ func (r *run) inRegions(ctx context.Context, look func(region *nomad.Client) err
 	return partial
 }
 
+func runningAllocations(ctx context.Context, region *nomad.Client) ([]api.AllocationListStub, error) {
+	stubs, err := nomad.List[api.AllocationListStub](ctx, region, "/v1/allocations")
+	return slices.DeleteFunc(stubs, func(stub api.AllocationListStub) bool { return nomad.HasEnded(stub.ClientStatus, stub.TaskStates) }),
+		region.Explain("listing Nomad's allocations", nomad.NeedsReadJob, err)
+}
+
 // runningWorkloads returns the claims of each running service and task that has a
 // Consul identity. Even with an error, it returns those that it could see.
 func (r *run) runningWorkloads(ctx context.Context) (all []widmgr.Claims, err error) {
 	err = r.inRegions(ctx, func(region *nomad.Client) error {
-		stubs, err := nomad.List[api.AllocationListStub](ctx, region, "/v1/allocations")
+		stubs, err := runningAllocations(ctx, region)
 		if err != nil {
-			return region.Explain("listing Nomad's allocations", nomad.NeedsReadJob, err)
+			return err
 		}
-		stubs = slices.DeleteFunc(stubs, func(stub api.AllocationListStub) bool { return nomad.HasEnded(stub.ClientStatus, stub.TaskStates) })
 		nodes := map[string]func() (*api.Node, error){}
 		for _, stub := range stubs {
 			nodes[stub.NodeID] = sync.OnceValues(func() (*api.Node, error) {

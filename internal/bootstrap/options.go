@@ -2,7 +2,6 @@ package bootstrap
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net/url"
 	"path/filepath"
@@ -56,6 +55,8 @@ type Options struct {
 	// ProxyListen, unless empty, is where each Nomad client's proxy listens.
 	ProxyListen                 string
 	ProxyCertFile, ProxyKeyFile string
+	// ConsulGRPC is the gRPC address of a Consul agent. If it is empty, the agent is asked.
+	ConsulGRPC string
 
 	// AuthMethod distinguishes one Nomad from the others that share this
 	// Consul. Empty is the default method.
@@ -126,70 +127,111 @@ var (
 	methodName = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,63}$`)
 )
 
+// refusal holds the first reason to refuse some input.
+type refusal struct{ err error }
+
+func (r *refusal) when(bad bool, format string, args ...any) {
+	if bad && r.err == nil {
+		r.err = fmt.Errorf(format, args...)
+	}
+}
+
 // Validate finds what is wrong with the options themselves, with no I/O.
 func (o Options) Validate() error {
-	_, badRecipient := parseRecipients(o.Recipients)
-	return errors.Join(badRecipient, o.checkOnly(), o.checkPaths(), checkAgents(o.agents()), o.checkRotation(), o.checkProxy(), o.checkKeys(), o.checkAccess())
-}
-
-func (o Options) checkOnly() error {
-	switch unknown := without(o.Only, []string{PartAuthMethods, PartKeys, PartReapPolicy}); {
-	case o.setsUpAll():
-		return nil
-	case len(unknown) > 0:
-		return fmt.Errorf("--only takes %s, %s or %s, not %q", PartAuthMethods, PartKeys, PartReapPolicy, unknown[0])
-	case len(o.Agents)+len(o.Rotate)+len(o.Retire) > 0 || o.ProxyListen != "":
-		return errors.New("--only makes no token, so it cannot go with --agent, --rotate, --retire or --proxy-listen")
-	case o.setsUp(PartKeys) && !o.Trusts():
-		return errors.New("--only keys needs --jwks-url or --copy-keys")
-	case !o.setsUpAccess() && o.changesAccess():
-		return errors.New("the options for namespaces, jobs, services and TTLs need --only auth-methods, or no --only")
-	case !o.setsUpAccess() && !o.setsUp(PartKeys) && o.Trusts():
-		return errors.New("--only reap-policy sets up no auth method, so it cannot go with --jwks-url or --copy-keys")
+	var refuse refusal
+	_, refuse.err = parseRecipients(o.Recipients)
+	for _, check := range []func(*refusal){o.checkOnly, o.checkTokens, o.checkPaths, o.checkProxy, o.checkKeys, o.checkAccess} {
+		check(&refuse)
 	}
-	return nil
+	return cmp.Or(refuse.err, checkNamespaces(o.Namespaces))
 }
 
-func (o Options) checkPaths() error {
+func (o Options) checkOnly(refuse *refusal) {
+	for _, part := range without(o.Only, []string{PartAuthMethods, PartKeys, PartReapPolicy}) {
+		refuse.when(true, "--only takes %s, %s or %s, not %q", PartAuthMethods, PartKeys, PartReapPolicy, part)
+	}
+	refuse.when(!o.setsUpAll() && len(o.Agents)+len(o.Rotate)+len(o.Retire)+len(o.ProxyListen) > 0,
+		"--only makes no token, so it cannot go with --agent, --rotate, --retire or --proxy-listen")
+	refuse.when(slices.Contains(o.Only, PartKeys) && !o.Trusts(), "--only keys needs --jwks-url or --copy-keys")
+	refuse.when(!o.setsUpAccess() && o.changesAccess(), "the options for namespaces, jobs, services and TTLs need --only auth-methods, or no --only")
+	refuse.when(!o.setsUpAccess() && !o.setsUp(PartKeys) && o.Trusts(), "--only reap-policy sets up no auth method, so it cannot go with --jwks-url or --copy-keys")
+}
+
+func (o Options) checkPaths(refuse *refusal) {
 	if !o.setsUpAll() {
-		return nil
+		return
 	}
-	if o.SecretFile == "" || o.OutDir == "" {
-		return errors.New("give both --secret-file and --out-dir")
+	secret, noSecret := filepath.Abs(o.SecretFile)
+	outDir, noOutDir := filepath.Abs(o.OutDir)
+	_, secretName := filepath.Split(o.SecretFile)
+	refuse.err = cmp.Or(refuse.err, noSecret, noOutDir)
+	refuse.when(o.SecretFile == "" || o.OutDir == "", "give both --secret-file and --out-dir")
+	refuse.when(secretName == "", "--secret-file names a file, not a folder")
+	refuse.when(strings.HasPrefix(outDir+string(filepath.Separator), secret+string(filepath.Separator)), "--secret-file names a file, so --out-dir cannot be it or lie in it")
+	for _, name := range append(mapped(o.tokenSpecs(), tokenSpec.file), nomadConfigFile, clientToken+".hcl", serverToken+".hcl", proxyEnvFile, proxyTokenFile) {
+		refuse.when(strings.EqualFold(secret, filepath.Join(outDir, name)), "--secret-file cannot be %s, which is written in --out-dir", name)
 	}
-	if _, name := filepath.Split(o.SecretFile); name == "" {
-		return errors.New("--secret-file names a file, not a folder")
+}
+
+func (o Options) checkTokens(refuse *refusal) {
+	for _, node := range o.agents() {
+		refuse.when(node == "" || !isOneLine(node), "--agent %q is not a node name; give one as `consul members` shows it", node)
+		refuse.when(len(url.QueryEscape(node)) > maxNodeNameBytes, "--agent %.40q... is over the limit of %d bytes, escaped as a file name", node, maxNodeNameBytes)
 	}
-	secret, err := filepath.Abs(o.SecretFile)
-	if err != nil {
-		return err
+	a, b := differOnlyInCase(o.agents())
+	refuse.when(a != b, "--agent %q and %q are the same node to Consul; give the spelling that `consul members` shows", a, b)
+	// The error leaves out the value, since a user may give a token's secret by mistake.
+	known := append(mapped(o.tokenSpecs(), func(token tokenSpec) string { return token.name }), managementToken)
+	refuse.when(len(without(slices.Concat(o.Rotate, o.Retire), known)) > 0,
+		`--rotate and --retire take "management", or the name of a token file without ".token": nomad-client, nomad-server or agent-NODE`)
+	refuse.when(len(without(o.Rotate, o.Retire)) < len(o.Rotate), "--rotate and --retire of one token need two runs: between them, give the new token to all that use the old one")
+}
+
+func (o Options) checkKeys(refuse *refusal) {
+	refuse.when(!methodName.MatchString(string(o.cluster())), `--auth-method %.80q must be up to 64 lower-case letters, digits, "-" and "_", and begin with a letter or digit`, o.AuthMethod)
+	refuse.when(strings.HasSuffix(o.AuthMethod, workloadauth.ExecSuffix), "--auth-method cannot end in %q: that names the method which --exec-token-ttl adds to another", workloadauth.ExecSuffix)
+	refuse.when(o.CopyKeys && o.JWKSURL != "", "give --jwks-url or --copy-keys, not both")
+	refuse.when(o.CopyKeys && o.Nomad == nil, "--copy-keys reads the keys from Nomad, so set NOMAD_ADDR")
+	refuse.when(o.JWKSCAFile != "" && o.JWKSURL == "", "--jwks-ca-file needs --jwks-url; --copy-keys takes Nomad's CA from NOMAD_CACERT")
+	refuse.when(o.ReplaceTrust && !o.Trusts(), "--replace-trust needs --jwks-url or --copy-keys")
+	// The URL is not quoted, as it may hold a password.
+	address, err := url.Parse(o.JWKSURL)
+	refuse.when(o.JWKSURL != "" && (err != nil || address.Host == "" || address.User != nil || address.Scheme != "http" && address.Scheme != "https"),
+		"--jwks-url must be like https://nomad.example.com:4646/.well-known/jwks.json, with no user or password")
+}
+
+func (o Options) checkAccess(refuse *refusal) {
+	for _, name := range slices.Concat(o.JobKeys, o.DropJobKeys) {
+		refuse.when(!jobOf(o.cluster(), name).valid(), `%.80q must be NAMESPACE/JOB, such as default/shop, in up to %d bytes. `+
+			`The job's ID can have no "/" or space; for a dispatched or periodic job, name its parent`, name, maxKVPrefixBytes)
+		refuse.when(slices.Contains(o.JobKeys, name) && slices.Contains(o.DropJobKeys, name), "the keys of job %q are both added and dropped", name)
 	}
-	outDir, err := filepath.Abs(o.OutDir)
-	if err != nil {
-		return err
-	}
-	if strings.HasPrefix(outDir+string(filepath.Separator), secret+string(filepath.Separator)) {
-		return errors.New("--secret-file names a file, so --out-dir cannot be it or lie in it")
-	}
-	for _, name := range append(mapped(o.tokenSpecs(), tokenSpec.file), nomadConfigFile, clientToken+".hcl", serverToken+".hcl", proxyEnvFile) {
-		if strings.EqualFold(secret, filepath.Join(outDir, name)) {
-			return fmt.Errorf("--secret-file cannot be %s, which is written in --out-dir", name)
+	for namespace, prefixes := range o.KVPrefixes {
+		for _, prefix := range prefixes {
+			refuse.when(!isOneLine(prefix) || strings.HasPrefix(prefix, "/") || len(prefix) > maxKVPrefixBytes,
+				`the KV prefix %.80q must be up to %d bytes of text on one line, with no "/" at its start and no space at either end`, prefix, maxKVPrefixBytes)
+			refuse.when(strings.Contains(prefix, "${"),
+				"Consul replaces no variable in a policy, so the KV prefix %q would grant just that text; to give a job keys of its own, use --job-keys NAMESPACE/JOB", prefix)
+			refuse.when(slices.Contains(o.DropKVPrefixes[namespace], prefix), "the KV prefix %q of namespace %q is both added and dropped", prefix, namespace)
 		}
 	}
-	return nil
+	refuse.when(o.TokenTTL != nil && *o.TokenTTL != 0 && *o.TokenTTL < time.Minute, "--token-ttl %s is below Consul's minimum of 1m; 0 turns it off", o.TokenTTL)
+	refuse.when(o.ExecTokenTTL != 0 && o.ExecTokenTTL < time.Minute, "--exec-token-ttl %s is below Consul's minimum of 1m", o.ExecTokenTTL)
+	refuse.when(o.LiftConfinement && o.ConfineServices, "--service-prefix confines service names, so it cannot go with --confine-services=false")
+	for namespace, prefix := range o.ServicePrefixes {
+		refuse.when(!servicePrefix.MatchString(prefix),
+			`the service prefix %q of namespace %q must be up to 129 lower-case letters, digits, "-" and "_", and begin with a letter or digit`, prefix, namespace)
+	}
 }
 
-func (o Options) checkRotation() error {
-	known := append(mapped(o.tokenSpecs(), func(token tokenSpec) string { return token.name }), managementToken)
-	// The error leaves out the value, since a user may give a token's secret by
-	// mistake.
-	if len(without(slices.Concat(o.Rotate, o.Retire), known)) > 0 {
-		return errors.New(`--rotate and --retire take "management", or the name of a token file without ".token": nomad-client, nomad-server or agent-NODE`)
+func checkNamespaces(namespaces []string) error {
+	var refuse refusal
+	for _, namespace := range namespaces {
+		refuse.when(!namespaceName.MatchString(namespace), `%q is not the name of a Nomad namespace, which is 1 to 128 letters, digits and "-"`, namespace)
 	}
-	if len(without(o.Rotate, o.Retire)) < len(o.Rotate) {
-		return errors.New("--rotate and --retire of one token need two runs: between them, give the new token to all that use the old one")
-	}
-	return nil
+	a, b := differOnlyInCase(namespaces)
+	refuse.when(a != b, "Nomad namespaces %q and %q would share one role and read each other's keys, as Consul ignores case in role names; rename one", a, b)
+	return refuse.err
 }
 
 // isOneLine reports whether text is valid UTF-8 with no control character, and no space at either end.
@@ -197,102 +239,14 @@ func isOneLine(text string) bool {
 	return text == strings.TrimSpace(text) && utf8.ValidString(text) && !strings.ContainsFunc(text, unicode.IsControl)
 }
 
-func checkAgents(nodes []string) error {
-	for _, node := range nodes {
-		if node == "" || !isOneLine(node) {
-			return fmt.Errorf("--agent %q is not a node name; give one as `consul members` shows it", node)
-		}
-		if len(url.QueryEscape(node)) > maxNodeNameBytes {
-			return fmt.Errorf("--agent %.40q... is over the limit of %d bytes, escaped as a file name", node, maxNodeNameBytes)
-		}
-	}
-	if a, b, found := differOnlyInCase(nodes); found {
-		return fmt.Errorf("--agent %q and %q are the same node to Consul; give the spelling that `consul members` shows", a, b)
-	}
-	return nil
-}
-
-func (o Options) checkKeys() error {
-	address, err := url.Parse(o.JWKSURL)
-	switch {
-	case !methodName.MatchString(string(o.cluster())):
-		return fmt.Errorf(`--auth-method %.80q must be up to 64 lower-case letters, digits, "-" and "_", and begin with a letter or digit`, o.AuthMethod)
-	case strings.HasSuffix(o.AuthMethod, workloadauth.ExecSuffix):
-		return fmt.Errorf("--auth-method cannot end in %q: that names the method which --exec-token-ttl adds to another", workloadauth.ExecSuffix)
-	case o.CopyKeys && o.JWKSURL != "":
-		return errors.New("give --jwks-url or --copy-keys, not both")
-	case o.CopyKeys && o.Nomad == nil:
-		return errors.New("--copy-keys reads the keys from Nomad, so set NOMAD_ADDR")
-	case o.JWKSCAFile != "" && o.JWKSURL == "":
-		return errors.New("--jwks-ca-file needs --jwks-url; --copy-keys takes Nomad's CA from NOMAD_CACERT")
-	case o.ReplaceTrust && !o.Trusts():
-		return errors.New("--replace-trust needs --jwks-url or --copy-keys")
-	case o.JWKSURL != "" && (err != nil || address.Host == "" || address.User != nil || address.Scheme != "http" && address.Scheme != "https"):
-		// The URL is not quoted, as it may hold a password.
-		return errors.New("--jwks-url must be like https://nomad.example.com:4646/.well-known/jwks.json, with no user or password")
-	}
-	return nil
-}
-
-func (o Options) checkAccess() error {
-	for _, name := range slices.Concat(o.JobKeys, o.DropJobKeys) {
-		j := jobOf(o.cluster(), name)
-		if !namespaceName.MatchString(j.namespace) || j.kvPrefix() == "" || !isOneLine(j.id) || strings.Contains(j.id, " ") || len(name) > maxKVPrefixBytes {
-			return fmt.Errorf(`%.80q must be NAMESPACE/JOB, such as default/shop, in up to %d bytes. The job's ID can have no "/" or space; for a dispatched or periodic job, name its parent`, name, maxKVPrefixBytes)
-		}
-		if slices.Contains(o.JobKeys, name) && slices.Contains(o.DropJobKeys, name) {
-			return fmt.Errorf("the keys of job %q are both added and dropped", name)
-		}
-	}
-	for namespace, prefixes := range o.KVPrefixes {
-		for _, prefix := range prefixes {
-			if !isOneLine(prefix) || strings.HasPrefix(prefix, "/") || len(prefix) > maxKVPrefixBytes {
-				return fmt.Errorf(`the KV prefix %.80q must be up to %d bytes of text on one line, with no "/" at its start and no space at either end`, prefix, maxKVPrefixBytes)
-			}
-			if strings.Contains(prefix, "${") {
-				return fmt.Errorf("Consul replaces no variable in a policy, so the KV prefix %q would grant just that text; to give a job keys of its own, use --job-keys NAMESPACE/JOB", prefix)
-			}
-			if slices.Contains(o.DropKVPrefixes[namespace], prefix) {
-				return fmt.Errorf("the KV prefix %q of namespace %q is both added and dropped", prefix, namespace)
-			}
-		}
-	}
-	if o.TokenTTL != nil && *o.TokenTTL != 0 && *o.TokenTTL < time.Minute {
-		return fmt.Errorf("--token-ttl %s is below Consul's minimum of 1m; 0 turns it off", o.TokenTTL)
-	}
-	if o.ExecTokenTTL != 0 && o.ExecTokenTTL < time.Minute {
-		return fmt.Errorf("--exec-token-ttl %s is below Consul's minimum of 1m", o.ExecTokenTTL)
-	}
-	if o.LiftConfinement && o.ConfineServices {
-		return errors.New("--service-prefix confines service names, so it cannot go with --confine-services=false")
-	}
-	for namespace, prefix := range o.ServicePrefixes {
-		if !servicePrefix.MatchString(prefix) {
-			return fmt.Errorf(`the service prefix %q of namespace %q must be up to 129 lower-case letters, digits, "-" and "_", and begin with a letter or digit`, prefix, namespace)
-		}
-	}
-	return checkNamespaces(o.Namespaces)
-}
-
-func checkNamespaces(namespaces []string) error {
-	for _, namespace := range namespaces {
-		if !namespaceName.MatchString(namespace) {
-			return fmt.Errorf(`%q is not the name of a Nomad namespace, which is 1 to 128 letters, digits and "-"`, namespace)
-		}
-	}
-	if a, b, found := differOnlyInCase(namespaces); found {
-		return fmt.Errorf("Nomad namespaces %q and %q would share one role and read each other's keys, as Consul ignores case in role names; rename one", a, b)
-	}
-	return nil
-}
-
-func differOnlyInCase(names []string) (a, b string, found bool) {
+// differOnlyInCase returns two such names, or else two empty ones.
+func differOnlyInCase(names []string) (a, b string) {
 	seen := map[string]string{}
 	for _, name := range distinct(names) {
 		if other, found := seen[strings.ToLower(name)]; found {
-			return other, name, true
+			return other, name
 		}
 		seen[strings.ToLower(name)] = name
 	}
-	return "", "", false
+	return "", ""
 }

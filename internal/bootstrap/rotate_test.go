@@ -59,7 +59,7 @@ func TestRotation(t *testing.T) {
 	must.SliceEmpty(t, s.mustRest(t).Warnings)
 	secret := s.out(t, "nomad-client.token")
 	must.StrContains(t, s.out(t, "nomad-client.hcl"), `token = "`+secret+`"`+"\n"+`  address = "127.0.0.1:8510"`)
-	must.StrContains(t, s.out(t, "proxy.env"), "\nCONSUL_HTTP_TOKEN="+secret+"\n")
+	must.Eq(t, secret, s.out(t, "node.token"))
 	must.StrContains(t, s.out(t, "nomad-server.hcl"), s.out(t, "nomad-server.token"))
 
 	// A rotated token is found again after it has lost its description and its policy.

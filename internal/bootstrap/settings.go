@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"context"
 	"fmt"
 	"path/filepath"
 	"regexp"
@@ -58,31 +59,21 @@ func (r *run) checkOutDirOwner() error {
 	return nil
 }
 
-func (r *run) wantNomadConfig() error {
-	path := filepath.Join(r.OutDir, nomadConfigFile)
-	r.Outputs["nomad_config_file"] = path
-	return r.wantSettings(path, fmt.Sprintf(nomadConfig, r.cluster(), workloadauth.Audience),
-		"Nomad's consul block needs a service_identity and a task_identity, which a run with another --out-dir would show")
-}
-
 // wantSettingsOf puts a Nomad agent's token into its settings. From the
 // environment, Nomad would leak it into templates, and not give it to Connect tasks.
-func (r *run) wantSettingsOf(token tokenSpec, secret redact.Secret) error {
-	if token.name != clientToken && token.name != serverToken {
+func (r *run) wantSettingsOf(ctx context.Context, token tokenSpec, secret redact.Secret) error {
+	if strings.HasPrefix(token.name, agentPrefix) {
 		return nil
 	}
 	settings := []string{hclSetting("token", secret.Reveal())}
 	if token.name == clientToken {
-		proxy, err := r.wantProxyEnv(secret)
+		proxy, err := r.wantProxy(ctx, secret)
 		if err != nil {
 			return err
 		}
-		settings = append(settings, proxy.nomadSettings()...)
+		settings = append(settings, proxy...)
 	}
-	path := filepath.Join(r.OutDir, token.name+".hcl")
-	r.Outputs[token.key+"_config_file"] = path
-	return r.wantSettings(path, fmt.Sprintf(agentConfig, strings.Join(settings, "\n  ")),
-		"set token in Nomad's consul block to the content of "+token.file())
+	return r.wantFile(token.name+".hcl", token.key+"_config_file", fmt.Sprintf(agentConfig, strings.Join(settings, "\n  ")))
 }
 
 func hclSetting(name, value string) string { return name + " = " + workloadauth.QuoteHCL(value) }

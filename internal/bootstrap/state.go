@@ -10,13 +10,11 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
-	"github.com/consulhook/consulhook/internal/request"
 )
 
 // state is the part of Consul's ACLs that a run concerns, either as it exists or as
@@ -149,21 +147,19 @@ func (r *run) readPolicies(ctx context.Context) error {
 		}
 	}
 	listed, err := find[[]api.ACLPolicyListEntry](ctx, r, r.primary, "policies")
-	if err != nil {
-		return err
-	}
-	var mu sync.Mutex
-	return request.ForEach(ctx, listed, func(ctx context.Context, entry api.ACLPolicyListEntry) error {
-		name := strings.ToLower(entry.Name)
-		if forTasks := strings.HasPrefix(name, taskPolicyPrefix) || strings.HasPrefix(name, jobPrefix); !needed[name] && (!forTasks || !r.setsUpAccess()) {
-			return nil
-		}
-		policy, err := find[*api.ACLPolicy](ctx, r, r.primary, "policy/"+entry.ID)
-		mu.Lock()
-		defer mu.Unlock()
-		if policy != nil {
-			r.have.policies[name] = policy
-		}
-		return err
+	listed = slices.DeleteFunc(listed, func(entry api.ACLPolicyListEntry) bool {
+		forTasks := strings.HasPrefix(entry.Name, taskPolicyPrefix) || strings.HasPrefix(entry.Name, jobPrefix)
+		return !needed[strings.ToLower(entry.Name)] && (!forTasks || !r.setsUpAccess())
 	})
+	var policies []*api.ACLPolicy
+	unread := gather(ctx, &policies, listed, func(entry api.ACLPolicyListEntry) ([]*api.ACLPolicy, error) {
+		policy, err := find[*api.ACLPolicy](ctx, r, r.primary, "policy/"+entry.ID)
+		return []*api.ACLPolicy{policy}, err
+	})
+	for _, policy := range policies {
+		if policy != nil {
+			r.have.policies[strings.ToLower(policy.Name)] = policy
+		}
+	}
+	return cmp.Or(err, unread)
 }

@@ -70,16 +70,16 @@ func (r *run) wantTokens(ctx context.Context) error {
 		return err
 	}
 	for _, spec := range r.tokenSpecs() {
-		if err := r.wantToken(spec); err != nil {
+		if err := r.wantToken(ctx, spec); err != nil {
 			return err
 		}
 	}
-	return errors.Join(r.wantNomadConfig(), r.wantManagementToken(ctx))
+	return errors.Join(r.wantFile(nomadConfigFile, "nomad_config_file", fmt.Sprintf(nomadConfig, r.cluster(), workloadauth.Audience)), r.wantManagementToken(ctx))
 }
 
 // wantToken wants a token and its files. A token that was deleted comes back with a
 // new secret, since deleting it is how a leaked one is revoked.
-func (r *run) wantToken(spec tokenSpec) error {
+func (r *run) wantToken(ctx context.Context, spec tokenSpec) error {
 	path, old := filepath.Join(r.OutDir, spec.file()), r.have.tokens[spec.policy]
 	held, _ := textfile.Read(path)
 	// The file holds an older token after a rotation that was interrupted, or was run with another folder.
@@ -103,10 +103,9 @@ func (r *run) wantToken(spec tokenSpec) error {
 	}
 	r.wantPolicy(spec.policy, spec.purpose, spec.rules)
 	r.want.tokens[spec.policy] = append(r.unretired(spec.name, old), want)
-	r.Outputs[spec.key+"_accessor_id"], r.Outputs[spec.key+"_token_file"] = want.AccessorID, path
+	r.Outputs[spec.key+"_accessor_id"] = want.AccessorID
 	// The token file comes last, so it holds the new token only once the settings do.
-	secret := redact.NewSecret(want.SecretID)
-	return errors.Join(r.wantSettingsOf(spec, secret), r.wantTokenFile(path, secret))
+	return errors.Join(r.wantSettingsOf(ctx, spec, redact.NewSecret(want.SecretID)), r.wantFile(spec.file(), spec.key+"_token_file", want.SecretID))
 }
 
 // unretired returns the replaced tokens that stay valid: all of them, or with --retire none.

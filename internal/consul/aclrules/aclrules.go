@@ -29,6 +29,8 @@ type Rules struct {
 	Incomplete bool
 
 	levels map[target]string
+	// opaque names the grants that levels does not cover.
+	opaque []string
 }
 
 type rule struct {
@@ -67,6 +69,9 @@ func (r *Rules) AddPolicy(text string) error {
 		for _, rule := range rules {
 			r.add(target{kind.resource, rule.Name, kind.prefix}, strings.ToLower(rule.Policy))
 		}
+	}
+	for _, match := range otherRule.FindAllStringSubmatch(text, -1) {
+		r.AddOpaque(match[1] + " rules")
 	}
 	if len(p.Namespaces)+len(p.NamespacePrefixes)+len(p.Partitions)+len(p.PartitionPrefixes) > 0 {
 		r.Incomplete = true
