@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build tools demo test bench compare lint api-check dist install-check
+.PHONY: build tools demo test bench compare soak lint api-check dist install-check
 
 build:
 	go build -o bin/ ./cmd/consulhook
@@ -30,6 +30,12 @@ bench: tools
 # Runs each fault on stock Nomad alone and behind the proxy, and prints both outcomes.
 compare: tools
 	go test -run '^$$' -bench Compare -benchtime 1x -timeout 30m ./cmd/consulhook
+
+# Runs jobs under random restarts, token deletions and certificate renewals, then compares Consul with the live allocations.
+SOAK_FOR ?= 10m
+SOAK_SEED ?= 1
+soak: tools
+	go test -run '^$$' -bench Soak -benchtime 1x -timeout 0 ./cmd/consulhook -soak.for $(SOAK_FOR) -soak.seed $(SOAK_SEED)
 
 # The linter's cache holds absolute paths. Shared with another checkout, or moved, it gives false findings.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache/$(shell pwd -P | cksum | cut -d' ' -f1)
