@@ -33,7 +33,9 @@ func (s *soak) check() {
 		job.die()
 	}
 	// Only a live token carries a new status to the catalog.
-	s.settle("with their services dead", consulapi.HealthCritical)
+	if !s.t.Failed() {
+		s.settle("with their services dead", consulapi.HealthCritical)
+	}
 	s.noteFailures()
 	for len(s.jobs) > 0 {
 		s.stopJob(0, false)
@@ -156,7 +158,7 @@ func (s *soak) judgeFailure(alloc *api.AllocationListStub) {
 	failedAt := time.Unix(0, alloc.ModifyTime)
 	for _, event := range alloc.TaskStates[alloc.JobID].Events {
 		at := time.Unix(0, event.Time)
-		events += fmt.Sprintf("\n  %s %s: %s", at.Format("15:04:05.000"), event.Type, event.DisplayMessage)
+		events += fmt.Sprintf("\n  %s %s: %s", at.Format("15:04:05.000"), event.Type, strings.Join(strings.Fields(event.DisplayMessage), " "))
 		if event.FailsTask && at.Before(failedAt) {
 			failedAt = at
 		}
@@ -167,7 +169,10 @@ func (s *soak) judgeFailure(alloc *api.AllocationListStub) {
 		excuse = "its template's token was deleted"
 	case s.during(proxyCrash, failedAt.Add(-inFlight), failedAt):
 		excuse = "the proxy was killed"
-	case s.during(clientCrash, failedAt.Add(-inFlight), failedAt):
+	case strings.Contains(events, "unable to find token for workload"):
+		// That happens before Nomad asks Consul anything.
+		excuse = "a restarted Nomad has no identity for a service that was added in place"
+	case s.during(clientCrash, failedAt.Add(-inFlight), failedAt) && !strings.Contains(events, s.address):
 		excuse = "the Nomad client was killed"
 	default:
 		s.t.Errorf("allocation %s of %s failed, and no crash or deletion explains it:%s", alloc.ID, alloc.JobID, events)

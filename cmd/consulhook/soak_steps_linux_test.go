@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	soakMaxJobs = 12
+	soakMaxJobs = 24
 	// soakKey names the key that the jobs' templates read.
 	soakKey = "soak"
 )

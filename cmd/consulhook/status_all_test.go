@@ -4,6 +4,9 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -30,7 +33,10 @@ func TestStatusAll(t *testing.T) {
 	must.EqJSON(t, fmt.Sprintf(`{"nodes": [{"id": %q, "name": "nomad1", "state": "absent", "version": "", "problems": []}]}`, r.nomad.NodeID),
 		finish(t, 1, env, "status", "--all", "--strict", "--json").stdout.String())
 
-	r.startProxy(t, "--register")
+	tokenFile, grpcAddress := filepath.Join(t.TempDir(), "token"), freeAddress(t)
+	must.NoError(t, os.WriteFile(tokenFile, []byte(r.nodeToken), 0o600))
+	r.env = append(r.env, "CONSUL_HTTP_TOKEN=", "CONSUL_HTTP_TOKEN_FILE="+tokenFile, "CONSUL_GRPC_ADDR=unix://"+tokenFile+".no-grpc")
+	r.startProxy(t, "--register", "--grpc-listen", grpcAddress)
 	awaitCount(t, 1, "passing entries", func() int { return len(entries()) })
 	service := entries()[0].Service
 	must.Eq(t, r.metrics, net.JoinHostPort(service.Address, strconv.Itoa(service.Port)))
@@ -40,7 +46,7 @@ func TestStatusAll(t *testing.T) {
 	must.Eq(t, service.CreateIndex, entries()[0].Service.CreateIndex)
 	var report struct{ Nodes []fleet.Node }
 	must.NoError(t, json.Unmarshal([]byte(finish(t, 0, env, "status", "--all", "--strict", "--json").stdout.String()), &report))
-	must.Eq(t, []fleet.Node{{ID: r.nomad.NodeID, Name: "nomad1", State: fleet.Healthy, Version: programVersion(), Problems: []string{}, Address: r.address}}, report.Nodes)
+	must.Eq(t, []fleet.Node{{ID: r.nomad.NodeID, Name: "nomad1", State: fleet.Healthy, Version: programVersion(), Problems: []string{}, Address: r.address, GRPCAddress: grpcAddress}}, report.Nodes)
 
 	token, _, err := r.consul.ClientWith(t, r.nodeToken).ACL().TokenReadSelf(nil)
 	must.NoError(t, err)
@@ -49,6 +55,12 @@ func TestStatusAll(t *testing.T) {
 	output := finish(t, 1, env, "status", "--all").output()
 	must.StrContains(t, output, token.AccessorID+") is gone")
 	must.StrNotContains(t, output, r.nodeToken)
+	must.NoError(t, os.WriteFile(tokenFile, []byte(r.consul.NodeToken(t)+"\n"), 0o600))
+	testutil.Eventually(t, func() error {
+		status := exec.Command("consulhook", "status", "--all", "--strict")
+		status.Env = append(baseEnv(t), env...)
+		return status.Run()
+	})
 
 	refused := finish(t, 1, append(env, "CONSUL_HTTP_TOKEN="+r.consul.NodeToken(t)), "status", "--all", "--json")
 	must.Eq(t, "", refused.stdout.String())
