@@ -55,7 +55,7 @@ dist:
 	@echo "$$VERSION" | grep -qE '^v?[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?$$' || { echo "VERSION must be such as v1.2.3, since packages are sorted by it" >&2; exit 2; }
 	@scripts/install-tools.sh goreleaser go-licenses
 	rm -rf .tools/manual
-	umask 022 && git ls-files -z README.md docs examples | git checkout-index -z --stdin --prefix=.tools/manual/
+	umask 022 && git ls-files -z README.md CHANGELOG.md docs examples | git checkout-index -z --stdin --prefix=.tools/manual/
 	.tools/bin/goreleaser release --snapshot --clean --timeout 1h
 
 install-check: tools dist

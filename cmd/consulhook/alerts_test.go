@@ -11,13 +11,15 @@ import (
 
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
+
+	"github.com/consulhook/consulhook/testutil"
 )
 
 // promtool checks the rules' logic on made-up series. This checks that the real series have the same names.
 func TestTheAlertsNameSeriesThatAreServed(t *testing.T) {
 	t.Parallel()
 	noConsul := "unix://" + filepath.Join(t.TempDir(), "no-consul")
-	proxy := startLoneProxy(t, "", noConsul)
+	proxy := startLoneProxy(t, "", noConsul, "CONSUL_CACERT="+testutil.NewAuthority(t, t.TempDir(), "ca").File)
 	reaper := start(t, proxy.env, "reap", "--watch", "1h", "--metrics-addr", "127.0.0.1:0")
 	reaper.awaitOutput(t, "serving /metrics")
 	served := slices.Concat(servedSeries(t, "http://"+proxy.metrics), servedSeries(t, reapMetricsURL(reaper)))
@@ -34,8 +36,8 @@ func TestTheAlertsNameSeriesThatAreServed(t *testing.T) {
 			labels := served.labelsOf(found[1])
 			test.SliceNotEmpty(t, labels, test.Sprintf("%s names %s, which is not served", file, found[1]))
 			for _, match := range matcher.FindAllStringSubmatch(found[2], -1) {
-				// Prometheus adds the label instance, and a bucket's bound is a float that prints in several ways.
-				if name := match[1]; name != "instance" && name != "le" {
+				// Prometheus adds the label instance, a bucket's bound is a float that prints in several ways, and versions vary.
+				if name := match[1]; name != "instance" && name != "le" && name != "version" {
 					for value := range strings.SplitSeq(match[2], "|") {
 						test.SliceContains(t, labels, name+`="`+value+`"`, test.Sprintf("%s: %s", file, found[0]))
 					}

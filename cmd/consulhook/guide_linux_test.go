@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -60,7 +61,7 @@ func startGuideNode(t *testing.T) *guideNode {
 		g.local = strings.NewReplacer(
 			"/etc/", root+"/etc/", "/var/lib/", root+"/", "/usr/share/consulhook", checkout, "/opt/nomad/data", g.nomad.DataDir,
 			"127.0.0.1:8501", consul.Address, "https://127.0.0.1:4646", g.nomad.Address,
-			"127.0.0.1:8510", at(0), "127.0.0.1:9465", at(1), "127.0.0.1:9464", at(2), "127.0.0.1:8512", at(3), "--grace 2m", "--grace 0s")
+			"127.0.0.1:8510", at(0), "127.0.0.1:9465", at(1), "127.0.0.1:9464", at(2), "127.0.0.1:8512", at(3), "127.0.0.1:8503", freeAddress(t), "--grace 2m", "--grace 0s")
 		return nil
 	}))
 	g.readGuide(t)
@@ -133,6 +134,13 @@ func (g *guideNode) systemctl(t *testing.T, args []string) {
 		return
 	}
 	if running := g.units[unit]; running != nil {
+		if args[0] == "reload" {
+			reloads := func() int { return strings.Count(running.output(), "on SIGHUP") }
+			before := reloads()
+			running.signal(t, syscall.SIGHUP)
+			awaitCount(t, before+1, "reloads", reloads)
+			return
+		}
 		running.signal(t, syscall.SIGTERM)
 		running.mustExit(t, 0)
 	}
@@ -179,7 +187,11 @@ func TestTheProductionGuide(t *testing.T) {
 	g.stopAndLeaveNothing(t, g.nomad.Run(t, newProxyJob("a").String()))
 	must.StrNotContains(t, g.units["consulhook-proxy"].output(), "did not show the proxy's Consul token")
 
-	g.follow(t, "7.")
+	renewed := time.Now().Add(time.Hour)
+	g.nomad.CA.IssueUntil(t, filepath.Dir(g.nomad.TLS.ClientCert), "client.global.nomad", renewed)
+	must.StrContains(t, g.follow(t, "7."), fmt.Sprintf(`use="nomad-rpc-cert"} %g`, float64(renewed.Unix())))
+
+	g.follow(t, "8.")
 	for _, alloc := range []*api.Allocation{old, deployed} {
 		g.awaitRendered(t, alloc, "after the upgrade")
 		current, _, err := g.nomad.Client.Allocations().Info(alloc.ID, nil)
@@ -189,7 +201,7 @@ func TestTheProductionGuide(t *testing.T) {
 		must.Len(t, 2, g.tokensNamed(t, alloc.JobID))
 	}
 
-	g.follow(t, "8.")
+	g.follow(t, "9.")
 	must.SliceEmpty(t, g.consul.TokensOf(t, deployed.ID))
 	must.SliceEmpty(t, g.consul.InstancesOf(t, deployed.ID))
 	g.awaitInstances(t, g.nomad.Run(t, newProxyJob("a").String()), 1)

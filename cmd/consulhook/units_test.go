@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -102,6 +103,20 @@ func TestTheSystemdUnitsServeAJob(t *testing.T) {
 		p.signal(t, syscall.SIGTERM)
 		p.mustExit(t, 0)
 	}
+}
+
+func TestTheSocketUnitHasTheProxysAddresses(t *testing.T) {
+	t.Parallel()
+	const unit = "../../examples/systemd/consulhook-proxy"
+	listed := func(path, pattern string) (addresses []string) {
+		for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(bootstrapRead(t, path), -1) {
+			addresses = append(addresses, match[1])
+		}
+		return addresses
+	}
+	held := listed(unit+".socket", `(?m)^ListenStream=(.+)`)
+	must.Len(t, 2, held)
+	must.Eq(t, listed(unit+".service", `(?m)^Environment=\w+_LISTEN=(.+)`), held)
 }
 
 // Go exits with 2 after a crash, as consulhook does after a wrong flag, so no exit code may stop the restarts.

@@ -30,6 +30,58 @@ groups:
           summary: Prometheus has no target in the job consulhook-proxy.
           action: Scrape each proxy under that job name. Until then, no alert tells you when one is down.
 
+      # An outage of Consul causes other problems too, so it has an alert of its own.
+      - alert: ConsulhookProxyUnhealthy
+        expr: consulhook_proxy_problems > 0 unless consulhook_proxy_consul_outage == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The proxy at {{ $labels.instance }} cannot do its job.
+          action: Its /health page, or `consulhook status` on that node, names each problem and its cure.
+
+      - alert: ConsulhookProxyConsulOutage
+        expr: consulhook_proxy_consul_outage == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The Consul behind the proxy at {{ $labels.instance }} is unreachable, hung or without a leader.
+          action: Check that node's Consul agent, and Consul's servers. Restarting the proxy does not help.
+
+      # Lower the 7 days if your certificates are renewed later than that.
+      - alert: ConsulhookProxyCertificateExpiring
+        expr: consulhook_proxy_certificate_expiry_timestamp_seconds - time() < 7 * 24 * 60 * 60
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate in {{ $labels.file }} at {{ $labels.instance }} has less than 7 days left.
+          action: Write the new certificate and key over the old files. The proxy loads them without a restart.
+
+      - alert: ConsulhookProxyReloadFailing
+        expr: consulhook_proxy_reload_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy at {{ $labels.instance }} cannot load {{ $labels.file }}.
+          action: It goes on with the file's last good content, but may not start again. Its log says what is wrong with the file.
+
+      - alert: ConsulhookProxyRevokedSecretInUse
+        expr: increase(consulhook_proxy_secrets_total{result="refused"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something at {{ $labels.instance }} still uses the secret of a deleted token.
+          action: >-
+            Either a workload has lost its access, or someone else holds its secret. `consulhook status` on that node
+            shows the allocation. Replace that allocation.
+
+      - alert: ConsulhookProxyVersionsDiffer
+        expr: count(count by (version) (consulhook_proxy_build_info)) > 1
+        for: 24h
+        labels: {severity: info}
+        annotations:
+          summary: For a day, the proxies have run {{ $value }} different versions.
+          action: >-
+            `consulhook status --all` shows each node's version. A new package takes effect only when the proxy is restarted.
+
       - alert: ConsulhookProxyLoginsFailing
         expr: |
           rate(consulhook_proxy_logins_total{result="failed"}[5m])
@@ -108,6 +160,14 @@ groups:
         annotations:
           summary: reap at {{ $labels.instance }} has not completed a pass for over 30 minutes.
           action: Its log says why. Check that its two tokens are valid, and that Consul and every Nomad region answer.
+
+      - alert: ConsulhookReapFilesNeedAttention
+        expr: consulhook_reap_certificate_expiry_timestamp_seconds - time() < 7 * 24 * 60 * 60 or consulhook_reap_reload_failing == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: reap at {{ $labels.instance }} cannot load {{ $labels.file }}, or that certificate has less than 7 days left.
+          action: Write a sound, new file over it. reap loads it without a restart, and its log says what is wrong with a file.
 
       - alert: ConsulhookReapLeftovers
         expr: sum without (outcome) (consulhook_reap_items{outcome=~"dead|deferred|failed"}) > 0

@@ -18,6 +18,15 @@ tests:
       - {series: 'consulhook_proxy_fallbacks_total{reason="signing-failed"}', values: 3+0x10 0+0x110}
       - {series: consulhook_proxy_hangups_total, values: 2+0x10 0+0x110}
       - {series: consulhook_proxy_oldest_owed_logout_age_seconds, values: 0+60x10 0+0x110}
+      - {series: consulhook_proxy_problems, values: 0 2+0x3 1 0+0x115}
+      - {series: consulhook_proxy_consul_outage, values: 0 1+0x3 0+0x116}
+      # Renewed at once, through a file that was half written for a moment.
+      - {series: consulhook_proxy_certificate_expiry_timestamp_seconds, values: 600000+0x5 7776000+0x115}
+      - {series: consulhook_proxy_reload_failing, values: 0+0x4 1 0+0x115}
+      - {series: 'consulhook_proxy_secrets_total{result="swapped"}', values: 0+100x120}
+      - {series: 'consulhook_proxy_secrets_total{result="refused"}', values: 0+0x120}
+      - {series: consulhook_reap_certificate_expiry_timestamp_seconds, values: 7776000+0x120}
+      - {series: consulhook_reap_reload_failing, values: 0+0x120}
       - {series: 'consulhook_reap_items{kind="token",outcome="kept"}', values: 50+0x120}
       - {series: 'consulhook_reap_items{kind="token",outcome="deferred"}', values: 9+0x10 0+0x110}
       - {series: consulhook_reap_surplus_tokens, values: 1+0x7 0+0x113}
@@ -50,6 +59,13 @@ tests:
       - {series: 'consulhook_proxy_fallbacks_total{instance="e",reason="ledger-unwritable"}', values: 0+0x20 1+0x4}
       - {series: 'consulhook_proxy_hangups_total{instance="f"}', values: 0+0x20 1+0x4}
       - {series: 'consulhook_proxy_oldest_owed_logout_age_seconds{instance="g"}', values: 0+60x25}
+      - {series: 'consulhook_proxy_problems{instance="h"}', values: 1+0x25}
+      - {series: 'consulhook_proxy_consul_outage{instance="h"}', values: 0+0x25}
+      - {series: 'consulhook_proxy_problems{instance="i"}', values: 2+0x25}
+      - {series: 'consulhook_proxy_consul_outage{instance="i"}', values: 1+0x25}
+      - {series: 'consulhook_proxy_certificate_expiry_timestamp_seconds{instance="j"}', values: 600000+0x25}
+      - {series: 'consulhook_proxy_reload_failing{instance="k"}', values: 1+0x25}
+      - {series: 'consulhook_proxy_secrets_total{instance="l",result="refused"}', values: 0+0x20 1+0x4}
     promql_expr_test:
       - expr: *firing
         eval_time: 25m
@@ -61,6 +77,27 @@ tests:
           - {labels: '{alertname="ConsulhookProxyCannotRecordTokens",instance="e",reason="ledger-unwritable"}', value: 1}
           - {labels: '{alertname="ConsulhookProxyNomadGaveUp",instance="f"}', value: 1}
           - {labels: '{alertname="ConsulhookProxyLogoutsStuck",instance="g"}', value: 1}
+          - {labels: '{alertname="ConsulhookProxyUnhealthy",instance="h"}', value: 1}
+          - {labels: '{alertname="ConsulhookProxyConsulOutage",instance="i"}', value: 1}
+          - {labels: '{alertname="ConsulhookProxyCertificateExpiring",instance="j"}', value: 1}
+          - {labels: '{alertname="ConsulhookProxyReloadFailing",instance="k"}', value: 1}
+          - {labels: '{alertname="ConsulhookProxyRevokedSecretInUse",instance="l"}', value: 1}
+
+  - name: an upgrade is left unfinished
+    interval: 5m
+    input_series:
+      - {series: 'up{job="consulhook-proxy"}', values: 1+0x300}
+      - {series: 'up{job="consulhook-reap"}', values: 1+0x300}
+      - {series: 'consulhook_proxy_build_info{instance="a",version="1.0.0"}', values: 1+0x300}
+      - {series: 'consulhook_proxy_build_info{instance="b",version="1.1.0"}', values: 1+0x300}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 23h
+        exp_samples: []
+      - expr: *firing
+        eval_time: 25h
+        exp_samples:
+          - {labels: '{alertname="ConsulhookProxyVersionsDiffer"}', value: 1}
 
   - name: each reaper has a fault of its own
     interval: 1m
@@ -73,6 +110,8 @@ tests:
       - {series: 'consulhook_reap_items{instance="c",kind="instance",outcome="failed"}', values: 1+0x30 0+0x34}
       - {series: 'consulhook_reap_items{instance="c",kind="instance",outcome="deferred"}', values: 0+0x30 1+0x34}
       - {series: 'consulhook_reap_surplus_tokens{instance="d"}', values: 6+0x65}
+      - {series: 'consulhook_reap_certificate_expiry_timestamp_seconds{instance="e"}', values: 600000+0x65}
+      - {series: 'consulhook_reap_reload_failing{instance="f"}', values: 1+0x65}
     promql_expr_test:
       - expr: *firing
         eval_time: 65m
@@ -82,6 +121,8 @@ tests:
           - {labels: '{alertname="ConsulhookReapLeftovers",instance="c",kind="token"}', value: 1}
           - {labels: '{alertname="ConsulhookReapLeftovers",instance="c",kind="instance"}', value: 1}
           - {labels: '{alertname="ConsulhookReapSurplusTokens",instance="d"}', value: 1}
+          - {labels: '{alertname="ConsulhookReapFilesNeedAttention",instance="e"}', value: 1}
+          - {labels: '{alertname="ConsulhookReapFilesNeedAttention",instance="f"}', value: 1}
 
   - name: one timer works, one fails, and the machine of another is gone
     interval: 1h

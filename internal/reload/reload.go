@@ -92,8 +92,8 @@ func (w *Watcher) Start(log hclog.Logger) (stop func()) {
 			case <-poll.C:
 				w.reload(log, false)
 			case <-hangUp:
-				log.Info("reading the certificates and token files again, on SIGHUP")
 				w.reload(log, true)
+				log.Info("read the certificates and token files again, on SIGHUP")
 			}
 		}
 	})
