@@ -21,6 +21,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/internal/secretfile"
 )
 
 // Result is what a run did or, in a dry run, would do.
@@ -34,7 +35,7 @@ type Result struct {
 type run struct {
 	Options
 	Result
-	store *secretStore
+	store *secretfile.Store
 	// jwksCA holds the certificates of JWKSCAFile.
 	jwksCA string
 	// anonymous sends requests as the anonymous token, and admin with the management
@@ -75,7 +76,7 @@ func (r *run) prepare() (err error) {
 	if err := r.Validate(); err != nil {
 		return err
 	}
-	if r.store, err = openStore(r.Options); err != nil {
+	if r.store, err = secretfile.Open(r.SecretFile, r.Consul.Address, r.Recipients, r.IdentityFile); err != nil {
 		return err
 	}
 	if r.jwksCA, err = readCertificates(r.JWKSCAFile); err != nil {
@@ -95,7 +96,7 @@ func (r *run) prepare() (err error) {
 }
 
 func (r *run) converge(ctx context.Context) error {
-	lock := flock.New(r.store.folder(), flock.SetFlag(os.O_RDONLY))
+	lock := flock.New(r.store.Folder(), flock.SetFlag(os.O_RDONLY))
 	defer lock.Close()
 	if err := r.awaitTurn(ctx, lock); err != nil {
 		return err

@@ -25,7 +25,7 @@ func TestTheOfferHoldsTheSpaceForConsulsSecret(t *testing.T) {
 		}
 		next.ServeHTTP(w, r)
 	})
-	s.Recipients, s.IdentityFile = []string{content(t, "testdata/age.pub"), content(t, "testdata/ssh.pub")}, "testdata/age.key"
+	s.Recipients, s.IdentityFile = []string{content(t, secretFixtures+"age.pub"), content(t, secretFixtures+"ssh.pub")}, secretFixtures+"age.key"
 	s.mustRun(t)
 	saved, err := os.Stat(s.SecretFile)
 	must.NoError(t, err)

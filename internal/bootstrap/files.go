@@ -87,7 +87,7 @@ const otherLines = "other lines"
 // settingsIn reads the "name = value" lines of an HCL or environment file, for comparing.
 func settingsIn(text string) fields {
 	settings := fields{}
-	for line := range strings.Lines(trimLines(text)) {
+	for line := range strings.Lines(textfile.TrimLines(text)) {
 		name, value, _ := strings.Cut(line, "=")
 		switch name = strings.TrimSpace(name); {
 		case strings.HasPrefix(line, "#"):
@@ -128,7 +128,7 @@ func readCertificates(path string) (string, error) {
 		return "", fmt.Errorf("reading --jwks-ca-file %w", err)
 	}
 	var certificates []byte
-	for block, rest := pem.Decode([]byte(trimLines(text))); block != nil; block, rest = pem.Decode(rest) {
+	for block, rest := pem.Decode([]byte(textfile.TrimLines(text))); block != nil; block, rest = pem.Decode(rest) {
 		if block.Type != "CERTIFICATE" {
 			continue
 		}

@@ -2,7 +2,6 @@ package bootstrap
 
 import (
 	"encoding/json"
-	"io"
 	"maps"
 	"net/http/httptest"
 	"os"
@@ -12,91 +11,12 @@ import (
 	"testing"
 	"time"
 
-	"filippo.io/age"
-	"filippo.io/age/armor"
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
-	"golang.org/x/text/encoding/unicode"
 
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/testutil"
 )
-
-// fixtureSecret is what each secret file in testdata holds.
-const fixtureSecret = "3f0c5f0e-7a51-4d0b-9c58-1b6f2f6a9e11"
-
-func readFixture(t *testing.T, path, identity string) (savedSecret, error) {
-	t.Helper()
-	store, err := openStore(Options{Consul: &api.Config{}, SecretFile: path, IdentityFile: identity})
-	must.NoError(t, err)
-	return store.read(path)
-}
-
-func TestStoredSecretsOpen(t *testing.T) {
-	t.Parallel()
-	utf16 := func(text string) string {
-		encoded, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)
-		must.NoError(t, err)
-		return encoded
-	}
-	resaved := func(path string) []string {
-		text := content(t, path)
-		return []string{path, tempFile(t, utf16(strings.ReplaceAll(text+"\n", "\n", "\r\n"))), tempFile(t, "\n  "+strings.ReplaceAll(text, "\n", " \n  "))}
-	}
-	for _, identity := range slices.Concat(resaved("testdata/age.key"), resaved("testdata/ssh.key")) {
-		for _, path := range slices.Concat(resaved("testdata/secret"), resaved("testdata/secret.age"), []string{"testdata/secret-binary.age"}) {
-			saved, err := readFixture(t, path, identity)
-			must.NoError(t, err)
-			must.Eq(t, fixtureSecret, saved.secret.Reveal())
-		}
-	}
-}
-
-func TestStoredAudienceIsRecognised(t *testing.T) {
-	t.Parallel()
-	// Neither the order of the keys nor a comment counts.
-	recipients := []string{strings.TrimSpace(content(t, "testdata/ssh.pub")) + " renamed", content(t, "testdata/age.pub")}
-	store, err := openStore(Options{Consul: &api.Config{}, SecretFile: "testdata/secret.age", IdentityFile: "testdata/age.key", Recipients: recipients})
-	must.NoError(t, err)
-	saved, err := store.read(store.path)
-	must.NoError(t, err)
-	must.False(t, store.needsSealing(saved))
-}
-
-func TestAgeItselfOpensTheSecret(t *testing.T) {
-	t.Parallel()
-	classic, err := age.GenerateX25519Identity()
-	must.NoError(t, err)
-	hybrid, err := age.GenerateHybridIdentity()
-	must.NoError(t, err)
-	for recipient, identity := range map[string]age.Identity{classic.Recipient().String(): classic, hybrid.Recipient().String(): hybrid} {
-		keys, err := newKeyring([]string{recipient, recipient}, "")
-		must.NoError(t, err)
-		sealed, err := keys.seal(fixtureSecret)
-		must.NoError(t, err)
-		opened, err := age.Decrypt(armor.NewReader(strings.NewReader(sealed)), identity)
-		must.NoError(t, err)
-		plain, err := io.ReadAll(opened)
-		must.NoError(t, err)
-		must.Eq(t, fixtureSecret, string(plain))
-	}
-}
-
-func TestSecretsThatDoNotOpen(t *testing.T) {
-	t.Parallel()
-	other, err := age.GenerateX25519Identity()
-	must.NoError(t, err)
-	sealed := content(t, "testdata/secret.age")
-	for want, files := range map[string][2]string{
-		"does not match any of its recipients": {"testdata/secret.age", tempFile(t, other.String())},
-		"damaged":                              {tempFile(t, sealed[:len(sealed)/2]), "testdata/age.key"},
-		"on one line":                          {tempFile(t, "AccessorID: x\nSecretID: "+fixtureSecret), ""},
-	} {
-		_, err := readFixture(t, files[0], files[1])
-		must.ErrorContains(t, err, want)
-		must.StrNotContains(t, err.Error(), fixtureSecret)
-	}
-}
 
 // testdata/objects.txt holds the names, IDs and marks by which every release
 // must find what an earlier one made.
@@ -107,9 +27,9 @@ func TestStoredNames(t *testing.T) {
 	s.proxy.Inject(bootstrapCall, testutil.NewerBootstrap())
 	client, err := api.NewClient(s.Consul)
 	must.NoError(t, err)
-	ok(client.ACL().BootstrapWithToken(fixtureSecret))(t)
+	ok(client.ACL().BootstrapWithToken(content(t, secretFixtures+"secret")))(t)
 	const offer = "secret.pending-0123456789abcdef-AAAAAAAA"
-	must.NoError(t, os.WriteFile(filepath.Join(s.dir, offer), []byte(content(t, "testdata/secret")), 0o600))
+	must.NoError(t, os.WriteFile(filepath.Join(s.dir, offer), []byte(content(t, secretFixtures+"secret")), 0o600))
 
 	s.trust(t, "default", "Team-A")
 	s.Agents, s.ExecTokenTTL = []string{"node1", "web1.example.com"}, time.Hour
@@ -125,7 +45,7 @@ func TestStoredNames(t *testing.T) {
 		"out/agent-node1.token", "out/agent-web1.example.com.token", "out/nomad-client.hcl", "out/nomad-client.token",
 		"out/nomad-server.hcl", "out/nomad-server.token", "out/nomad.hcl", "secret", offer,
 	}, slices.Sorted(maps.Keys(files)))
-	must.Eq(t, "-rw------- "+content(t, "testdata/secret"), files["secret"])
+	must.Eq(t, "-rw------- "+content(t, secretFixtures+"secret"), files["secret"])
 	must.Eq(t, settingsIn(content(t, "testdata/nomad.hcl")), settingsIn(s.out(t, "nomad.hcl")))
 	token := ok(s.admin(t).TokenRead(result.Outputs["nomad_client_accessor_id"], nil))(t)
 	must.Eq(t, "-rw------- "+token.SecretID, files["out/nomad-client.token"])

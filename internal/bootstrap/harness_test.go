@@ -24,9 +24,12 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/secretfile"
 	"github.com/consulhook/consulhook/testutil"
 	"github.com/consulhook/consulhook/widmgr"
 )
+
+const secretFixtures = "../secretfile/testdata/"
 
 var signingKey = sync.OnceValues(func() (*rsa.PrivateKey, error) { return rsa.GenerateKey(rand.Reader, 2048) })
 
@@ -163,11 +166,11 @@ func (s *site) files(t *testing.T) map[string]string {
 // secret opens the secret file.
 func (s *site) secret(t *testing.T) string {
 	t.Helper()
-	store, err := openStore(s.Options)
+	store, err := secretfile.Open(s.SecretFile, "", nil, s.IdentityFile)
 	must.NoError(t, err)
-	saved, err := store.read(s.SecretFile)
+	saved, err := store.Read(s.SecretFile)
 	must.NoError(t, err)
-	return saved.secret.Reveal()
+	return saved.Secret.Reveal()
 }
 
 func (s *site) admin(t *testing.T) *api.ACL { return s.consul.ClientWith(t, s.secret(t)).ACL() }

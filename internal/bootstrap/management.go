@@ -15,36 +15,37 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/secretfile"
 )
 
 // takeControl finds or makes a token that may write ACLs. Its sources are, in
 // order: the secret file, a secret that an earlier run offered to Consul, the
 // environment, and a new bootstrap.
 func (r *run) takeControl(ctx context.Context) error {
-	saved, err := r.store.read(r.store.path)
-	missing, rotates := errors.Is(err, errNoFile), slices.Contains(r.Rotate, managementToken)
+	saved, err := r.store.Read(r.store.Path)
+	missing, rotates := errors.Is(err, secretfile.ErrNoFile), slices.Contains(r.Rotate, managementToken)
 	switch {
 	case err != nil && !missing:
 		return err
 	case rotates && missing:
-		return fmt.Errorf("--rotate management replaces the token in the secret file, and there is no %s; put the present token's secret there first", r.store.path)
-	case rotates && saved.encrypted && len(r.Recipients) == 0:
+		return fmt.Errorf("--rotate management replaces the token in the secret file, and there is no %s; put the present token's secret there first", r.store.Path)
+	case rotates && saved.Encrypted && len(r.Recipients) == 0:
 		return errors.New("the secret file is encrypted, so --rotate management needs each --recipient of the new secret")
 	}
 	if err := r.awaitConsul(ctx); err != nil {
 		return err
 	}
-	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.path, ""
+	r.Outputs["secret_file"], r.Outputs["management_accessor_id"] = r.store.Path, ""
 	if !missing {
 		return r.resume(ctx, saved)
 	}
 	// doubts may explain why there is no token to work with.
 	var doubts error
-	for _, path := range r.store.offers() {
-		if offer, err := r.store.read(path); err != nil {
+	for _, path := range r.store.Offers() {
+		if offer, err := r.store.Read(path); err != nil {
 			doubts = errors.Join(doubts, fmt.Errorf("An earlier run saved a secret that Consul may have accepted. Checking it failed: %w", err))
-		} else if err := r.use(ctx, offer.secret); err == nil {
-			return r.keep("Consul had accepted an earlier run's secret", func() error { return r.store.write(r.store.path, offer.secret) })
+		} else if err := r.use(ctx, offer.Secret); err == nil {
+			return r.keep("Consul had accepted an earlier run's secret", func() error { return r.store.Write(r.store.Path, offer.Secret) })
 		} else if !unknownToken(err) {
 			return fmt.Errorf("trying the secret in %s: %w", path, err)
 		}
@@ -97,20 +98,20 @@ func (r *run) awaitConsul(ctx context.Context) error {
 }
 
 // resume goes on with the secret that an earlier run, or the operator, saved.
-func (r *run) resume(ctx context.Context, saved savedSecret) error {
-	if err := r.use(ctx, saved.secret); unknownToken(err) {
+func (r *run) resume(ctx context.Context, saved secretfile.Saved) error {
+	if err := r.use(ctx, saved.Secret); unknownToken(err) {
 		return fmt.Errorf("this Consul does not know the secret in %s, so nothing was changed.\n"+
-			"It may be another cluster's: check CONSUL_HTTP_ADDR, or name another --secret-file", r.store.path)
+			"It may be another cluster's: check CONSUL_HTTP_ADDR, or name another --secret-file", r.store.Path)
 	} else if err != nil {
-		return fmt.Errorf("trying the secret in %s: %w", r.store.path, err)
+		return fmt.Errorf("trying the secret in %s: %w", r.store.Path, err)
 	}
-	if r.store.needsSealing(saved) {
-		r.fileSteps = append(r.fileSteps, step{Change{Update, kindSecretFile, r.store.path, "encrypted to the recipients", nil}, func() error {
-			return r.store.write(r.store.path, saved.secret)
+	if r.store.NeedsSealing(saved) {
+		r.fileSteps = append(r.fileSteps, step{Change{Update, kindSecretFile, r.store.Path, "encrypted to the recipients", nil}, func() error {
+			return r.store.Write(r.store.Path, saved.Secret)
 		}})
-	} else if !saved.encrypted && exposed(r.store.path) {
+	} else if !saved.Encrypted && exposed(r.store.Path) {
 		// It may be mounted read-only, which is no reason to stop.
-		if err := r.apply(step{modeChange(kindSecretFile, r.store.path), func() error { return os.Chmod(r.store.path, 0o600) }}); err != nil {
+		if err := r.apply(step{modeChange(kindSecretFile, r.store.Path), func() error { return os.Chmod(r.store.Path, 0o600) }}); err != nil {
 			r.warn("other users can read the management secret: %v", err)
 		}
 	}
@@ -121,22 +122,22 @@ func (r *run) resume(ctx context.Context, saved savedSecret) error {
 // useEnvironment uses the token that Consul's own client would use, if there is one.
 // A token file may be missing: it is often the secret file that this run is to make.
 func (r *run) useEnvironment(ctx context.Context) error {
-	given, err := r.store.read(r.Consul.TokenFile)
-	if errors.Is(err, errNoFile) {
+	given, err := r.store.Read(r.Consul.TokenFile)
+	if errors.Is(err, secretfile.ErrNoFile) {
 		if strings.TrimSpace(r.Consul.Token) == "" {
 			return nil
-		} else if given.secret, err = parseSecret(r.Consul.Token); err != nil {
+		} else if given.Secret, err = secretfile.Parse(r.Consul.Token); err != nil {
 			return fmt.Errorf("CONSUL_HTTP_TOKEN %w; correct it, or unset it", err)
 		}
 	}
 	if err == nil {
-		err = r.use(ctx, given.secret)
+		err = r.use(ctx, given.Secret)
 	}
 	if err != nil {
 		return fmt.Errorf("The token in the environment cannot be used: %w", err)
 	}
 	if r.Outputs["secret_file"] = ""; r.SecretFile != "" {
-		r.warn("this run uses the token in the environment, which is not saved to %s: later runs need it too", r.store.path)
+		r.warn("this run uses the token in the environment, which is not saved to %s: later runs need it too", r.store.Path)
 	}
 	return nil
 }
@@ -166,7 +167,7 @@ func (r *run) awaitUse(ctx context.Context, secret redact.Secret) error {
 
 // bootstrap makes the one call that cannot be repeated.
 func (r *run) bootstrap(ctx context.Context, doubts error) error {
-	if err := errors.Join(r.prepareFolder(r.OutDir), r.prepareFolder(r.store.folder())); err != nil {
+	if err := errors.Join(r.prepareFolder(r.OutDir), r.prepareFolder(r.store.Folder())); err != nil {
 		return err
 	}
 	bootstrapped := Change{Action: Create, Kind: kindToken, Name: managementToken, Detail: "bootstraps Consul's ACLs"}
@@ -175,8 +176,8 @@ func (r *run) bootstrap(ctx context.Context, doubts error) error {
 		r.Changes = append(r.Changes, bootstrapped)
 		return r.keep("", nil)
 	}
-	offer, offerFile := redact.NewSecret(uuid.NewString()), r.store.newOfferPath()
-	if err := r.store.write(offerFile, offer); err != nil {
+	offer, offerFile := redact.NewSecret(uuid.NewString()), r.store.NewOfferPath()
+	if err := r.store.Write(offerFile, offer); err != nil {
 		return fmt.Errorf("%w\nConsul was not bootstrapped, as its secret could not have been saved", err)
 	}
 	secret, unanswered, err := r.offer(ctx, offer)
@@ -185,7 +186,7 @@ func (r *run) bootstrap(ctx context.Context, doubts error) error {
 		if unanswered {
 			doubts = errors.Join(doubts, errors.New("A request of this run may have bootstrapped Consul even though its reply was lost. Consul before 1.15 chooses the secret, and returns it only once"))
 		}
-		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), doubts, fmt.Errorf(resetProcedure, r.store.path, index))
+		return errors.Join(errors.New("Consul's ACLs are already bootstrapped, and there is no management secret to work with"), doubts, fmt.Errorf(resetProcedure, r.store.Path, index))
 	}
 	if err != nil {
 		return fmt.Errorf("%w\nKeep %s, which Consul may have accepted, and run the same command again", r.anonymous.Explain("bootstrapping Consul's ACLs", "", err), offerFile)
@@ -195,7 +196,7 @@ func (r *run) bootstrap(ctx context.Context, doubts error) error {
 		// This may be the only copy, so keep trying to save it despite a fault
 		// or an interrupt.
 		return r.await(context.WithoutCancel(ctx), "the secret file to be writable", anyError, func() error {
-			return r.store.accept(offerFile, offer, secret)
+			return r.store.Accept(offerFile, offer, secret)
 		})
 	})
 	if err != nil {
@@ -239,7 +240,7 @@ func (r *run) offer(ctx context.Context, offer redact.Secret) (chosen redact.Sec
 
 // keep saves the secret that Consul has accepted.
 func (r *run) keep(detail string, save func() error) error {
-	err := r.apply(step{Change{Create, kindSecretFile, r.store.path, detail, nil}, save})
+	err := r.apply(step{Change{Create, kindSecretFile, r.store.Path, detail, nil}, save})
 	if err == nil {
 		r.dropOffers()
 	}
@@ -248,8 +249,8 @@ func (r *run) keep(detail string, save func() error) error {
 
 // dropOffers removes the offers that the secret file has made needless.
 func (r *run) dropOffers() {
-	for _, path := range r.store.offers() {
-		if !r.store.offeredHere(path) {
+	for _, path := range r.store.Offers() {
+		if !r.store.OfferedHere(path) {
 			r.warn("%s was offered to a Consul at another address; delete it unless it is another cluster's secret", path)
 		} else if !r.DryRun {
 			_ = os.Remove(path)

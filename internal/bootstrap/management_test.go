@@ -248,13 +248,13 @@ func TestAdoption(t *testing.T) {
 	t.Run("a plain secret file is encrypted, then gains a recipient", func(t *testing.T) {
 		s := siteOf(t, consul)
 		s.SecretFile = tempFile(t, consul.ManagementToken)
-		s.Recipients, s.IdentityFile = []string{content(t, "testdata/age.pub")}, "testdata/age.key"
+		s.Recipients, s.IdentityFile = []string{content(t, secretFixtures+"age.pub")}, secretFixtures+"age.key"
 		s.mustRun(t)
 		must.StrNotContains(t, content(t, s.SecretFile), consul.ManagementToken)
 		s.mustRest(t)
-		s.Recipients = append(s.Recipients, content(t, "testdata/ssh.pub"))
+		s.Recipients = append(s.Recipients, content(t, secretFixtures+"ssh.pub"))
 		must.Eq(t, []string{"update secret file file encrypted to the recipients"}, changes(s.mustRun(t)))
-		s.Recipients, s.IdentityFile = nil, "testdata/ssh.key"
+		s.Recipients, s.IdentityFile = nil, secretFixtures+"ssh.key"
 		s.mustRest(t)
 		must.Eq(t, consul.ManagementToken, s.secret(t))
 	})
@@ -263,7 +263,7 @@ func TestAdoption(t *testing.T) {
 func TestEncryptedSecretIsNeverInTheClear(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	s.Recipients, s.Wait = []string{content(t, "testdata/ssh.pub")}, 0
+	s.Recipients, s.Wait = []string{content(t, secretFixtures+"ssh.pub")}, 0
 	s.proxy.Inject(bootstrapCall, testutil.DropReply())
 	s.proxy.Inject(bootstrapCall, testutil.NewerBootstrap())
 	probe := s.proxy.Inject(testutil.Match{Path: "/v1/acl/token/self", Skip: 1}, testutil.Reset())
@@ -278,7 +278,7 @@ func TestEncryptedSecretIsNeverInTheClear(t *testing.T) {
 	must.ErrorContains(t, err, "needs --identity")
 	must.Eq(t, offered, s.files(t))
 
-	s.IdentityFile = "testdata/ssh.key"
+	s.IdentityFile = secretFixtures + "ssh.key"
 	s.mustRun(t)
 	s.mustRest(t)
 	for _, file := range slices.AppendSeq(slices.Collect(maps.Values(offered)), maps.Values(s.files(t))) {
@@ -302,9 +302,9 @@ func TestFaultsAreFoundBeforeBootstrapping(t *testing.T) {
 		"another cluster's":          func(s *site) { s.SecretFile = tempFile(t, uuid.NewString()) },
 		"is not one public key":      func(s *site) { s.Recipients = []string{"age1nonsense"} },
 		"does not match any --recipient": func(s *site) {
-			s.Recipients, s.IdentityFile = []string{content(t, "testdata/ssh.pub")}, "testdata/age.key"
+			s.Recipients, s.IdentityFile = []string{content(t, secretFixtures+"ssh.pub")}, secretFixtures+"age.key"
 		},
-		"holds no PEM certificate": func(s *site) { s.trust(t, "default"); s.JWKSCAFile = "testdata/ssh.key" },
+		"holds no PEM certificate": func(s *site) { s.trust(t, "default"); s.JWKSCAFile = secretFixtures + "ssh.key" },
 		"gave up after 100ms (--wait): Consul reports that it has no leader": func(s *site) {
 			s.Wait = 100 * time.Millisecond
 			s.proxy.Inject(noLeader, testutil.Answer(http.StatusOK, `""`))

@@ -17,6 +17,7 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/secretfile"
 )
 
 // The parts that [Options.Only] takes.
@@ -138,8 +139,7 @@ func (r *refusal) when(bad bool, format string, args ...any) {
 
 // Validate finds what is wrong with the options themselves, with no I/O.
 func (o Options) Validate() error {
-	var refuse refusal
-	_, refuse.err = parseRecipients(o.Recipients)
+	refuse := refusal{secretfile.CheckRecipients(o.Recipients)}
 	for _, check := range []func(*refusal){o.checkOnly, o.checkTokens, o.checkPaths, o.checkProxy, o.checkKeys, o.checkAccess} {
 		check(&refuse)
 	}

@@ -85,8 +85,8 @@ func TestRotation(t *testing.T) {
 func TestManagementRotation(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	recipients := []string{content(t, "testdata/age.pub")}
-	s.Recipients, s.IdentityFile = recipients, "testdata/age.key"
+	recipients := []string{content(t, secretFixtures+"age.pub")}
+	s.Recipients, s.IdentityFile = recipients, secretFixtures+"age.key"
 	s.mustRun(t)
 	secrets, count := []string{s.secret(t)}, s.tokenCount(t)
 	s.Retire = []string{managementToken}

@@ -148,13 +148,13 @@ func (r *run) wantManagementToken(ctx context.Context) error {
 		want.SecretID = last.SecretID
 	}
 	r.want.tokens[managementToken], r.Outputs["management_accessor_id"] = append(r.unretired(managementToken, all[:at+1]), want), want.AccessorID
-	r.fileSteps = append(r.fileSteps, step{Change{Update, kindSecretFile, r.store.path, "it holds the new token: back it up", nil}, func() error {
+	r.fileSteps = append(r.fileSteps, step{Change{Update, kindSecretFile, r.store.Path, "it holds the new token: back it up", nil}, func() error {
 		// The old secret is overwritten only by one that is seen to work here.
 		secret := redact.NewSecret(want.SecretID)
 		if err := r.awaitUse(ctx, secret); err != nil {
 			return err
 		}
-		return r.store.write(r.store.path, secret)
+		return r.store.Write(r.store.Path, secret)
 	}})
 	return nil
 }

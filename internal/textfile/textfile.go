@@ -50,3 +50,14 @@ func ReadFrom(stream io.Reader) (string, error) {
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), raw)
 	return strings.ReplaceAll(string(text), "\r\n", "\n"), err
 }
+
+// TrimLines drops the indentation and blank lines that pasting a key adds.
+func TrimLines(text string) string {
+	var trimmed strings.Builder
+	for line := range strings.Lines(text) {
+		if line = strings.TrimSpace(line); line != "" {
+			trimmed.WriteString(line + "\n")
+		}
+	}
+	return trimmed.String()
+}

@@ -1,9 +1,11 @@
-package bootstrap
+package secretfile
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"filippo.io/age"
@@ -42,7 +44,8 @@ func newKeyring(publicKeys []string, identityFile string) (k keyring, err error)
 		words := strings.Fields(key)
 		bare = append(bare, words[min(1, len(words)-1)])
 	}
-	k.audience = fingerprint(strings.Join(distinct(bare), "\n"))
+	slices.Sort(bare)
+	k.audience = fingerprint(strings.Join(slices.Compact(bare), "\n"))
 
 	sealed, err := k.seal("trial")
 	if err != nil || len(k.identities) == 0 {
@@ -52,6 +55,12 @@ func newKeyring(publicKeys []string, identityFile string) (k keyring, err error)
 		return k, fmt.Errorf("%s does not match any --recipient, so later runs could not open the secret; add its public key with --recipient", identityFile)
 	}
 	return k, nil
+}
+
+// CheckRecipients returns an error unless each text is one public key.
+func CheckRecipients(publicKeys []string) error {
+	_, err := parseRecipients(publicKeys)
+	return err
 }
 
 // parseRecipients never quotes a key in an error, since a user may give a
@@ -86,7 +95,7 @@ func readIdentities(path string) ([]age.Identity, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading --identity %w", err)
 	}
-	text = trimLines(text)
+	text = textfile.TrimLines(text)
 	if identities, err := age.ParseIdentities(strings.NewReader(text)); err == nil {
 		return identities, nil
 	}
@@ -97,16 +106,7 @@ func readIdentities(path string) ([]age.Identity, error) {
 	return nil, fmt.Errorf("--identity %s must be an age key file, or an SSH private key (ed25519 or RSA), with no passphrase", path)
 }
 
-// trimLines drops the indentation and blank lines that pasting a key adds.
-func trimLines(text string) string {
-	var trimmed strings.Builder
-	for line := range strings.Lines(text) {
-		if line = strings.TrimSpace(line); line != "" {
-			trimmed.WriteString(line + "\n")
-		}
-	}
-	return trimmed.String()
-}
+func fingerprint(text string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(text))) }
 
 func isSealed(text string) bool {
 	return strings.HasPrefix(text, binaryAgeHeader) || strings.Contains(text, armor.Header)
@@ -134,7 +134,7 @@ func (k keyring) open(sealed string) (plain, audience string, err error) {
 	}
 	var source io.Reader = strings.NewReader(sealed)
 	if !strings.HasPrefix(sealed, binaryAgeHeader) {
-		source = armor.NewReader(strings.NewReader(trimLines(sealed)))
+		source = armor.NewReader(strings.NewReader(textfile.TrimLines(sealed)))
 	}
 	reader := &audienceReader{identities: k.identities}
 	var content []byte
