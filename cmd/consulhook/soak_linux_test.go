@@ -5,7 +5,6 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"os"
 	"slices"
 	"strings"
@@ -99,14 +98,7 @@ func startSoak(t testing.TB) *soak {
 	r.consul.Trust(t, testutil.Trust{PublicKey: r.server.PublicKey(t)})
 	s.jobsAPI = r.server.ClientWith(t, r.server.ManagementToken)
 	s.template = proxyJob{name: soakKey}.withTemplate(t, r).task
-
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	must.NoError(t, err)
-	defer listener.Close()
-	r.address = listener.Addr().String()
-	s.socket, err = listener.File()
-	must.NoError(t, err)
-	t.Cleanup(func() { _ = s.socket.Close() })
+	s.socket, r.address = holdSocket(t, "127.0.0.1:0")
 
 	testutil.StartNomad(t, testutil.NomadOptions{
 		Join: r.server, ConsulToken: r.nodeToken, ConsulTLS: r.consul.TLS,

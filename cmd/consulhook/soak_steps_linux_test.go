@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -126,10 +125,7 @@ func (s *soak) disturbProxy(random *rand.Rand) {
 
 // startOnSocket starts the proxy as systemd does, on a socket that outlives it. It kills one that still runs.
 func (s *soak) startOnSocket() {
-	const activate = `LISTEN_PID=$$ LISTEN_FDS=1 exec consulhook proxy --metrics-addr 127.0.0.1:0 "$@"`
-	cmd := exec.Command("/bin/sh", append([]string{"-c", activate, "sh", "--listen", s.address}, s.args...)...)
-	cmd.ExtraFiles = []*os.File{s.socket}
-	s.startProxyCommand(withoutLog{s.t}, cmd)
+	s.startProxyCommand(withoutLog{s.t}, s.commandOnSockets([]*os.File{s.socket}))
 	s.processes = append(s.processes, s.process)
 }
 
