@@ -135,14 +135,10 @@ func parseCertificates(text string) (certificates []*x509.Certificate, err error
 	block, rest := pem.Decode([]byte(text))
 	for ; block != nil; block, rest = pem.Decode(rest) {
 		blocks++
-		if block.Type != "CERTIFICATE" {
-			continue
+		// The file may hold a key too, and a system's bundle an old CA that Go cannot read.
+		if certificate, err := x509.ParseCertificate(block.Bytes); err == nil {
+			certificates = append(certificates, certificate)
 		}
-		certificate, err := x509.ParseCertificate(block.Bytes)
-		if err != nil {
-			return nil, err
-		}
-		certificates = append(certificates, certificate)
 	}
 	switch {
 	case blocks < strings.Count("\n"+text, "\n-----BEGIN "):
