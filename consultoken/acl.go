@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"time"
 
@@ -13,39 +14,21 @@ import (
 	"github.com/consulhook/consulhook/internal/redact"
 )
 
-// abandonLoginsAfter is how long a manager that is closing waits for logins that Consul has not answered.
-const abandonLoginsAfter = 2 * time.Second
+const (
+	// abandonLoginsAfter is how long a manager that is closing waits for logins that Consul has not answered.
+	abandonLoginsAfter = 2 * time.Second
+	// clockSkew is how far Consul's clock may be ahead of this machine's.
+	clockSkew = 10 * time.Second
+)
 
-// Client is one allocation's connection to a cluster.
-type Client struct {
+// acl makes one allocation's calls to Consul's ACL endpoints.
+type acl struct {
 	*consulhttp.Client
 	closing context.Context
-	removed func(instance string)
-}
-
-// DeregisterFromAgent reports the removal.
-func (c *Client) DeregisterFromAgent(ctx context.Context, tenancy consulhttp.Tenancy, id string) error {
-	return c.report(id, c.Client.DeregisterFromAgent(ctx, tenancy, id))
-}
-
-// DeregisterFromCatalog reports the removal.
-func (c *Client) DeregisterFromCatalog(ctx context.Context, tenancy consulhttp.Tenancy, id string) error {
-	return c.report(id, c.Client.DeregisterFromCatalog(ctx, tenancy, id))
-}
-
-func (c *Client) report(id string, err error) error {
-	if err == nil {
-		c.removed(id)
-	}
-	return err
-}
-
-func (c *Client) do(ctx context.Context, sent redact.Secret, call func(context.Context, *api.Client) error) error {
-	return c.Do(ctx, call, sent)
 }
 
 // loginFrom logs in with the source's JWT, and tries once more where that is known to help.
-func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Token, error) {
+func (c *acl) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Token, error) {
 	try := func() (Token, error) {
 		jwt, err := jwts.JWT(ctx, spec.Key)
 		if err != nil {
@@ -64,7 +47,7 @@ func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Toke
 	case CauseAuthMethodMissing, CauseNoBinding:
 		// A server that is replaying its log may not yet know the method or its
 		// rules. It answers a consistent read, with whatever result, only after that.
-		if err := c.readSelf(ctx, Token{}, true); err != nil && temporary(err) {
+		if _, err := c.readSelf(ctx, Token{}, true); isTemporary(err) {
 			return Token{}, err
 		}
 		return try()
@@ -74,7 +57,7 @@ func (c *Client) loginFrom(ctx context.Context, jwts JWTSource, spec Spec) (Toke
 
 // login exchanges a JWT for a token. A request that was sent runs on after ctx
 // has ended: Consul makes the token regardless, and only the reply says what to log out.
-func (c *Client) login(ctx context.Context, spec Spec, jwt redact.Secret) (Token, error) {
+func (c *acl) login(ctx context.Context, spec Spec, jwt redact.Secret) (Token, error) {
 	spec = spec.stamped(jwt)
 	var sent time.Time
 	var created *api.ACLToken
@@ -105,7 +88,7 @@ func (c *Client) login(ctx context.Context, spec Spec, jwt redact.Secret) (Token
 		// Both of Consul's times are on its clock; only the difference between
 		// them is valid on ours.
 		token.Expires = sent.Add(created.ExpirationTime.Sub(created.CreateTime))
-		token.renewAt = renewAt(sent, token.Expires, rand.Float64())
+		token.RenewAt = renewAt(sent, token.Expires, rand.Float64())
 	}
 	return token, nil
 }
@@ -115,8 +98,8 @@ func renewAt(issued, expires time.Time, jitter float64) time.Time {
 	return issued.Add(time.Duration(float64(expires.Sub(issued)) * (0.5 + 0.1*jitter)))
 }
 
-func (c *Client) readSelf(ctx context.Context, token Token, consistent bool) error {
-	return c.do(ctx, token.Secret, func(ctx context.Context, client *api.Client) error {
+func (c *acl) readSelf(ctx context.Context, token Token, consistent bool) (self *api.ACLToken, err error) {
+	err = c.Do(ctx, func(ctx context.Context, client *api.Client) (err error) {
 		options := &api.QueryOptions{
 			Token:             token.Secret.Reveal(),
 			Namespace:         token.Namespace,
@@ -124,18 +107,41 @@ func (c *Client) readSelf(ctx context.Context, token Token, consistent bool) err
 			AllowStale:        !consistent,
 			RequireConsistent: consistent,
 		}
-		_, _, err := client.ACL().TokenReadSelf(options.WithContext(ctx))
+		self, _, err = client.ACL().TokenReadSelf(options.WithContext(ctx))
 		return err
-	})
+	}, token.Secret)
+	return self, err
+}
+
+// verify returns the token of a secret that Nomad holds, if Consul says that a login for this spec gave it.
+func (c *acl) verify(ctx context.Context, spec Spec, secret redact.Secret) (Token, error) {
+	token := Token{Spec: spec, Secret: secret, Partition: spec.Partition}
+	self, err := c.readSelf(ctx, token, true)
+	if err != nil {
+		return token, err
+	}
+	// Unmodified Nomad's stamp has no allocation, and before 2.0.5 no node.
+	stamp, _ := ParseStamp(self.Description)
+	if self.SecretID != secret.Reveal() || self.AuthMethod != spec.AuthMethod || stamp.RequestedBy != spec.RequestedBy() ||
+		cmp.Or(stamp.AllocID, spec.Stamp.AllocID) != spec.Stamp.AllocID || cmp.Or(stamp.NodeID, spec.Stamp.NodeID) != spec.Stamp.NodeID {
+		return token, WithCause(CauseRejected, fmt.Errorf("token %s did not come from a login of this workload", self.AccessorID))
+	}
+	token.AccessorID, token.Namespace = self.AccessorID, self.Namespace
+	if self.ExpirationTime != nil {
+		// Only Consul's clock has timed this token. An expiry that came sooner than expected would look like a deletion.
+		token.Expires = self.ExpirationTime.Add(-clockSkew)
+		token.RenewAt = renewAt(self.CreateTime, token.Expires, rand.Float64())
+	}
+	return token, nil
 }
 
 // gone reports whether the token no longer exists. A stale read keeps load off
 // the leader while all is well, but only a consistent read proves that a token
 // is gone.
-func (c *Client) gone(ctx context.Context, token Token) (bool, error) {
-	err := c.readSelf(ctx, token, false)
+func (c *acl) gone(ctx context.Context, token Token) (bool, error) {
+	_, err := c.readSelf(ctx, token, false)
 	if Classify(err) == CauseTokenNotFound {
-		err = c.readSelf(ctx, token, true)
+		_, err = c.readSelf(ctx, token, true)
 	}
 	if Classify(err) == CauseTokenNotFound {
 		return true, nil
@@ -146,16 +152,16 @@ func (c *Client) gone(ctx context.Context, token Token) (bool, error) {
 // logout returns nil once Consul says that the token is gone. A server that is
 // replaying its log reports valid tokens as unknown, but a consistent read
 // waits for it.
-func (c *Client) logout(ctx context.Context, token Token) error {
-	err := c.do(ctx, token.Secret, func(ctx context.Context, client *api.Client) error {
+func (c *acl) logout(ctx context.Context, token Token) error {
+	err := c.Do(ctx, func(ctx context.Context, client *api.Client) error {
 		options := &api.WriteOptions{Token: token.Secret.Reveal(), Namespace: token.Namespace, Partition: token.Partition}
 		_, err := client.ACL().Logout(options.WithContext(ctx))
 		return err
-	})
+	}, token.Secret)
 	if Classify(err) != CauseTokenNotFound {
 		return err
 	}
-	switch readErr := c.readSelf(ctx, token, true); {
+	switch _, readErr := c.readSelf(ctx, token, true); {
 	case readErr == nil:
 		return notReplicated(err)
 	case Classify(readErr) != CauseTokenNotFound:

@@ -33,16 +33,15 @@ func (f fixedJWT) JWT(context.Context, consultoken.Key) (redact.Secret, error) {
 
 func (fixedJWT) Expired(consultoken.Key, redact.Secret) {}
 
-func discard([]consultoken.Token) error { return nil }
-
 func loginError(t *testing.T, config *consulapi.Config, method string, jwt fixedJWT) error {
 	t.Helper()
-	manager, err := consultoken.Open(consultoken.Config{Clusters: map[string]*consulapi.Config{"default": config}})
+	manager, err := consultoken.Open(consultoken.Config{LedgerPath: consultoken.InMemory})
 	must.NoError(t, err)
 	defer manager.Close()
-	keeper, err := manager.Keep("alloc", jwt, discard)
-	must.NoError(t, err)
-	return keeper.Reconcile(t.Context(), []consultoken.Spec{{Key: consultoken.Key{Cluster: "default", Name: "app"}, AuthMethod: method}})
+	must.NoError(t, manager.AddCluster("default", config))
+	manager.Want("alloc", consultoken.Claim{JWTs: jwt})
+	manager.Want("alloc", consultoken.Update{Specs: []consultoken.Spec{{Key: consultoken.Key{Cluster: "default", Name: "app"}, AuthMethod: method}}})
+	return manager.Want("alloc", consultoken.Start{})(t.Context())
 }
 
 func TestRealLoginFailuresHaveTheirCauseOnOldAndNewConsul(t *testing.T) {
@@ -119,6 +118,7 @@ func TestAnswersThatNeedAnotherConsulHaveTheirCause(t *testing.T) {
 		{500, "error verifying token: failed to verify signature: fetching keys oidc: get keys failed", consultoken.CauseJWKSUnreachable, true},
 		{500, "error verifying token: failed to verify id token signature", consultoken.CauseJWTSignature, false},
 		{500, "Token replication is required for auth methods to function", consultoken.CauseNoReplication, false},
+		{500, "rpc error making call: templated policy failed validation: Invalid service name", consultoken.CauseBindName, false},
 		{502, "Bad Gateway", consultoken.CauseServerError, true},
 		{401, "ACL support disabled", consultoken.CauseACLsDisabled, false},
 		{403, "ACL system must be bootstrapped before making any requests that require authorization: ACL not found", consultoken.CauseNotBootstrapped, false},

@@ -7,23 +7,33 @@ import (
 	"time"
 )
 
+// restoreWait is how long a restart waits to hear that its tokens are alive.
+const restoreWait = 5 * time.Second
+
 // decide returns what to do now, and when to decide again if nothing happens
 // before. The time is zero if there is no need. It changes nothing, and does no I/O.
 func decide(s *state, now time.Time) ([]action, time.Time) {
-	d := decision{state: s, now: now, newest: s.current()}
-	switch {
-	case s.start != nil:
+	d := decision{state: s, now: now, newest: s.current(), needed: s.needed()}
+	switch s.phase {
+	case starting, restoring:
 		if err := d.finishStart(); err != nil {
 			return []action{failStart{err}}, now
 		}
 		d.obtain()
-	case s.running:
+	case running:
 		d.obtain()
 		d.publish()
 		d.repeatRegistrations()
 		d.retire()
+	case ended:
+		d.due(s.since.Add(endedMemory))
 	}
-	d.cleanUp()
+	if !s.closing {
+		d.cleanUp()
+	}
+	if s.saved != s.version && d.ready(&s.saving) {
+		d.do(save{})
+	}
 	return d.actions, d.wake
 }
 
@@ -31,6 +41,7 @@ type decision struct {
 	*state
 	now    time.Time
 	newest map[Key]*entry
+	needed func(Key) bool
 
 	actions []action
 	wake    time.Time
@@ -38,22 +49,22 @@ type decision struct {
 
 func (d *decision) do(a action) { d.actions = append(d.actions, a) }
 
-// due reports whether a time has come. If not, the owner will wake up for it.
+// due reports whether a time is set, and has come. If it is still to come, the goroutine will wake up for it.
 func (d *decision) due(at time.Time) bool {
 	if at.After(d.now) && (d.wake.IsZero() || at.Before(d.wake)) {
 		d.wake = at
 	}
-	return !at.After(d.now)
+	return !at.IsZero() && !at.After(d.now)
 }
 
-func (d *decision) ready(t *task) bool { return !t.busy && d.due(t.retryAt) }
-
-func (d *decision) expired(e *entry) bool { return !e.Expires.IsZero() && d.due(e.Expires) }
+func (d *decision) ready(t *task) bool { return !t.busy && (t.retryAt.IsZero() || d.due(t.retryAt)) }
 
 func (d *decision) needsLogin(key Key) bool {
 	e := d.newest[key]
-	return e == nil || e.Gone || !e.renewAt.IsZero() && d.due(e.renewAt)
+	return d.needed(key) && (e == nil || e.Gone || d.due(e.RenewAt))
 }
+
+func (d *decision) needsCheck(e *entry) bool { return e.stage == held && !e.Gone && d.due(e.checkAt) }
 
 // finishStart publishes for the first time once it may, or says why the start has failed.
 func (d *decision) finishStart() error {
@@ -61,23 +72,24 @@ func (d *decision) finishStart() error {
 		return nil
 	}
 	passing, lasting := d.missing(func(key Key) bool {
+		e := d.newest[key]
 		// A first start reuses what a crash left of an earlier one, even if Consul cannot say that it is alive.
-		return !d.needsLogin(key) && (!d.newest[key].checkAt.IsZero() || !d.start.restore && d.newest[key].err != nil)
+		return !d.needed(key) || !d.needsLogin(key) && (!e.checked.IsZero() || d.phase == starting && e.err != nil)
 	})
 	switch {
-	case d.start.restore:
-		if passing == nil || d.start.interrupted != nil || d.due(d.start.deadline) {
+	case d.phase == restoring:
+		if passing == nil || d.stopping || d.due(d.since.Add(min(restoreWait, d.limits.budget))) {
 			d.publish()
 		}
-	case d.start.interrupted != nil:
-		return fmt.Errorf("logging in to Consul: %w", d.start.interrupted)
+	case d.stopping:
+		return fmt.Errorf("logging in to Consul: %w", ErrStopped)
 	case lasting != nil:
 		return lasting
-	case passing != nil && d.due(d.start.deadline):
+	case passing != nil && d.due(d.since.Add(d.limits.budget)):
 		return fmt.Errorf("gave up after %s: %w", d.limits.budget, passing)
 	case passing == nil && !d.started:
 		d.do(markStarted{})
-	case passing == nil:
+	case passing == nil && d.isSaved():
 		d.publish()
 	}
 	return nil
@@ -87,6 +99,9 @@ func (d *decision) finishStart() error {
 func (d *decision) obtain() {
 	underWay := map[Key]bool{}
 	for _, e := range d.tokens {
+		if d.needsCheck(e) && d.ready(&e.task) {
+			d.do(check{e})
+		}
 		if e.stage != unconfirmed {
 			continue
 		}
@@ -94,7 +109,11 @@ func (d *decision) obtain() {
 		switch {
 		case d.logins[e.Spec.Key] == nil:
 			d.do(release{e})
-		case e.err != nil && (!temporary(e.err) || d.due(e.since.Add(d.limits.budget))):
+		case !e.checked.IsZero():
+			if e.recorded {
+				d.do(accept{e})
+			}
+		case e.err != nil && (!isTemporary(e.err) || d.due(e.loginBegan.Add(d.limits.budget))):
 			d.do(discard{e, e.err})
 		case d.ready(&e.task):
 			d.do(confirm{e})
@@ -102,9 +121,6 @@ func (d *decision) obtain() {
 	}
 	out := maps.Clone(d.loginsOut)
 	for _, spec := range d.want {
-		if e := d.newest[spec.Key]; e != nil && !e.Gone && d.due(e.checkAt) && d.ready(&e.task) {
-			d.do(check{e})
-		}
 		if !underWay[spec.Key] && d.needsLogin(spec.Key) && d.ready(d.logins[spec.Key]) && out[spec.Cluster] < d.limits.logins {
 			out[spec.Cluster]++
 			d.do(login{spec})
@@ -119,21 +135,21 @@ func (d *decision) publish() {
 			tokens = append(tokens, e)
 		}
 	}
-	if !d.dirty && (d.republish || !slices.Equal(tokens, d.published)) && d.ready(&d.publishing) {
+	if (d.republish || !slices.Equal(tokens, d.published)) && d.ready(&d.publishing) {
 		d.do(publish{tokens})
 	}
 }
 
 // repeatRegistrations sends again what the agent does not hold with the current token.
 func (d *decision) repeatRegistrations() {
-	if len(d.registrations) == 0 || d.dirty {
+	if len(d.registrations) == 0 {
 		return
 	}
 	tokens := d.serviceTokens()
 	for key, r := range d.registrations {
 		e := tokens.of(key, r.Name)
-		if e != nil && !e.Gone && e.AccessorID != r.AccessorID && !d.sending[key] && d.ready(&r.task) {
-			d.do(repeat{key, r, e})
+		if e != nil && !e.Gone && e.logoutAt.IsZero() && e.AccessorID != r.AccessorID && !d.sending[key] && d.ready(&r.task) {
+			d.do(repeat{r, e})
 		}
 	}
 }
@@ -145,9 +161,9 @@ func (d *decision) retire() {
 		published[e.Spec.Key] = e
 	}
 	var uses *uses
-	for _, e := range d.tokens {
+	for i, e := range d.tokens {
 		wanted, successor := d.logins[e.Spec.Key] != nil, published[e.Spec.Key]
-		replaced := wanted && successor != nil && successor.order > e.order
+		replaced := wanted && successor != nil && successor != e && slices.Contains(d.tokens[i:], successor)
 		dropped := !wanted && successor == nil && !d.publishing.busy && !d.republish
 		if e.stage != held || !replaced && !dropped {
 			continue
@@ -155,11 +171,12 @@ func (d *decision) retire() {
 		if uses == nil {
 			uses = d.findUses()
 		}
+		alive := !e.Gone && !d.due(e.Expires)
 		switch {
-		case uses.include(e, replaced) && !e.Gone && !d.expired(e):
-		case replaced || e.unused || e.Spec.Instance == "":
+		case alive && (d.needsCheck(e) || uses.include(e, replaced) || replaced && d.host.KeepReplaced):
+		case replaced || e.unused || e.Spec.ID == "":
 			d.do(release{e})
-		case d.ready(&e.task):
+		case !d.needsCheck(e) && d.ready(&e.task):
 			d.do(awaitInstanceGone{e})
 		}
 	}
@@ -168,20 +185,18 @@ func (d *decision) retire() {
 // uses holds the reasons for which Nomad may still need a token that is no longer published.
 type uses struct {
 	registeredWith map[string]bool
-	keepReplaced   map[Key]bool
 	// Nomad registers all services of one name with one of their tokens, and
 	// leaves an instance as it is when only its identity changes.
 	unseenNames, wantedInstances map[instanceKey]bool
 }
 
 func (d *decision) findUses() *uses {
-	u := &uses{map[string]bool{}, map[Key]bool{}, map[instanceKey]bool{}, map[instanceKey]bool{}}
+	u := &uses{map[string]bool{}, map[instanceKey]bool{}, map[instanceKey]bool{}}
 	for _, r := range d.registrations {
 		u.registeredWith[r.AccessorID] = true
 	}
 	for _, spec := range d.want {
-		u.keepReplaced[spec.Key] = spec.KeepReplaced
-		if spec.Instance != "" {
+		if spec.ID != "" {
 			u.wantedInstances[spec.instanceKey()] = true
 			if d.registrations[spec.instanceKey()] == nil {
 				u.unseenNames[instanceKey{spec.Cluster, spec.Name}] = true
@@ -192,34 +207,35 @@ func (d *decision) findUses() *uses {
 }
 
 func (u *uses) include(e *entry, replaced bool) bool {
-	if replaced {
-		return u.registeredWith[e.AccessorID] || u.keepReplaced[e.Spec.Key]
-	}
 	sharesName := e.Spec.Service && u.unseenNames[instanceKey{e.Spec.Cluster, e.Spec.Name}]
-	return u.registeredWith[e.AccessorID] || sharesName || u.wantedInstances[e.Spec.instanceKey()]
+	return u.registeredWith[e.AccessorID] || !replaced && (sharesName || u.wantedInstances[e.Spec.instanceKey()])
 }
 
-// cleanUp removes an ended allocation's services, and logs out what is owed.
+// cleanUp removes an ended allocation's services, and logs out the tokens that are marked for it.
 func (d *decision) cleanUp() {
 	// The ledger records a pending logout before it is sent, or a crash could
 	// bring back a dead token.
-	if d.dirty {
+	if !d.isSaved() {
 		return
 	}
 	hasServices := map[string]bool{}
-	for place, t := range d.places {
-		hasServices[place.Cluster] = true
+	for tenancy, t := range d.removals {
+		hasServices[tenancy.Cluster] = true
 		// A registration that is on its way would arrive after the removal.
 		if len(d.sending) == 0 && d.ready(t) {
-			d.do(removeServices{place})
+			d.do(removeServices{tenancy})
 		}
 	}
 	for _, e := range d.tokens {
 		switch {
-		case e.stage != owed || e.busy:
-		case e.err != nil && d.expired(e):
+		case e.stage != logoutPending:
+			if d.due(e.logoutAt) {
+				d.do(release{e})
+			}
+		case e.busy:
+		case e.err != nil && d.due(e.Expires):
 			d.do(forget{e})
-		case hasServices[e.Spec.Cluster] && !d.expired(e) && !d.due(d.endedAt.Add(d.limits.budget)):
+		case hasServices[e.Spec.Cluster] && !d.due(e.Expires) && !d.due(d.since.Add(d.limits.budget)):
 			// Services are removed first, but one that cannot be removed must
 			// not keep a token alive forever.
 		case d.ready(&e.task):

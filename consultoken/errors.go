@@ -7,11 +7,17 @@ import (
 	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
-// ErrClosed is returned by a [Manager] or [Keeper] that was closed.
-var ErrClosed = errors.New("the Consul token manager is closed")
-
-// ErrStillTrying says that a wait for a running allocation's new token ended first. The keeper goes on.
-var ErrStillTrying = errors.New("still trying")
+var (
+	// ErrClosed is returned by a [Manager] that was closed.
+	ErrClosed = errors.New("the Consul token manager is closed")
+	// ErrStopped says that the allocation is stopping or has ended, or that its host has left.
+	ErrStopped = errors.New("the allocation is stopping")
+	// ErrStillTrying says that a wait for a running allocation's new token ended first. The logins go on.
+	ErrStillTrying = errors.New("still trying")
+	// ErrCleanUpPending says that a wait ended before the clean-up did. The [Manager]
+	// goes on with it, and so does the next one that opens the same ledger.
+	ErrCleanUpPending = errors.New("clean-up in Consul has not finished")
+)
 
 // LoginError says which workload got no token, and why. [Classify] gives its cause.
 type LoginError struct {
@@ -42,12 +48,12 @@ type permanentError struct{ error }
 
 func (e permanentError) Unwrap() error { return e.error }
 
-func temporary(err error) bool {
-	if _, ok := errors.AsType[permanentError](err); ok {
-		return false
-	}
-	return Classify(err).Temporary()
+func isPermanent(err error) bool {
+	_, ok := errors.AsType[permanentError](err)
+	return ok
 }
+
+func isTemporary(err error) bool { return !isPermanent(err) && Classify(err).Temporary() }
 
 // WithCause returns an error to which [Classify] gives that cause.
 func WithCause(cause Cause, err error) error { return causedError{cause, err} }
@@ -63,7 +69,7 @@ func (e causedError) Cause() Cause { return e.cause }
 
 func noIdentity(err error) error {
 	cause := CauseSigningFailed
-	if _, ok := errors.AsType[permanentError](err); ok {
+	if _, classified := errors.AsType[causedError](err); isPermanent(err) && !classified {
 		cause = CauseSigningRefused
 	}
 	return WithCause(cause, fmt.Errorf("getting its identity: %w", err))

@@ -15,7 +15,9 @@ const (
 	EventLogin EventKind = "login"
 	// EventReplacement follows the login of a token that takes another's place.
 	EventReplacement EventKind = "replacement"
-	// EventLoss: Consul no longer has a token that is wanted.
+	// EventAdoption: a token that Nomad already had was taken over.
+	EventAdoption EventKind = "adoption"
+	// EventLoss: Consul no longer has a token that is held.
 	EventLoss EventKind = "loss"
 	// EventCheck comes only as a failure: Consul did not say whether it has a token.
 	EventCheck EventKind = "check"
@@ -39,12 +41,15 @@ const (
 
 // Event is something that happened to an allocation's tokens. It holds no secret.
 type Event struct {
-	Kind    EventKind
-	AllocID string
+	Kind EventKind
+	// Namespace and JobID are the allocation's in Nomad, where known.
+	AllocID, Namespace, JobID string
 	// Key, AccessorID and Instance are set where the event is about one token or instance.
 	Key        Key
 	AccessorID string
 	Instance   string
+	// PreviousAccessorID names the token that a new one replaces.
+	PreviousAccessorID string
 	// Duration is how long a login took.
 	Duration time.Duration
 	// Err is set if the step that Kind names failed. [Classify] gives its cause.
@@ -52,67 +57,112 @@ type Event struct {
 	// Repeated says that the allocation has had a failure with the same cause
 	// lately. Such a failure is logged at debug level only.
 	Repeated bool
+
+	// expired and gone describe the token, for the log.
+	expired, gone bool
 }
 
 // repeatWarningsAfter keeps a fault that lasts from filling the log.
 const repeatWarningsAfter = 15 * time.Minute
 
-var messages = map[EventKind]struct {
-	level        hclog.Level
-	done, failed string
-}{
-	EventLogin:          {hclog.Debug, "logged in", "a login failed"},
-	EventReplacement:    {hclog.Debug, "replaced a token", ""},
-	EventLoss:           {hclog.Warn, "Consul no longer has a token; replacing it", ""},
-	EventCheck:          {hclog.Debug, "", "could not check that a token still exists; keeping it"},
-	EventPublish:        {hclog.Debug, "published the tokens", "could not publish the tokens; the old ones stay valid"},
-	EventLogout:         {hclog.Debug, "logged out", "a logout failed, and will be tried again"},
-	EventRemoval:        {hclog.Debug, "removed a service instance", "could not remove a service instance"},
-	EventRegistration:   {hclog.Debug, "passed a registration on", "Consul refused a service's own token; sent its registration as Nomad did"},
-	EventDeregistration: {hclog.Debug, "passed a deregistration on", ""},
-	EventRepeat:         {hclog.Debug, "registered a service again, with its new token", "could not register a service with its new token, and will try again"},
-	EventRecord:         {hclog.Debug, "", "could not write the ledger; no new token is handed out, and clean-up goes on"},
+var failures = map[EventKind]string{
+	EventLogin:        "a login failed",
+	EventCheck:        "could not check that a token still exists; keeping it",
+	EventPublish:      "could not publish the tokens; the old ones stay valid",
+	EventLogout:       "a logout failed, and will be tried again",
+	EventRemoval:      "could not remove a service instance",
+	EventRegistration: "Consul refused a service's own token; sent its registration as Nomad did",
+	EventRepeat:       "could not register a service with its new token, and will try again",
+	EventRecord:       "could not write the ledger, and will try again; until then no new token is handed out",
+}
+
+// line returns the event's line in the log, if it has one. Those at info level and above are the audit trail.
+func (e Event) line() (hclog.Level, string) {
+	switch {
+	case e.Err != nil && e.Repeated:
+		return hclog.Debug, failures[e.Kind]
+	case e.Err != nil:
+		return hclog.Warn, failures[e.Kind]
+	case e.Kind == EventLogin && e.PreviousAccessorID == "":
+		return hclog.Info, "logged in"
+	case e.Kind == EventReplacement:
+		return hclog.Info, "replaced a token"
+	case e.Kind == EventAdoption:
+		return hclog.Info, "adopted a token"
+	case e.Kind == EventLoss && e.expired:
+		return hclog.Warn, "a token expired before it was replaced"
+	case e.Kind == EventLoss:
+		return hclog.Warn, "a token was deleted"
+	case e.Kind == EventLogout && !e.gone && !e.expired:
+		return hclog.Info, "logged out"
+	case e.Kind == EventRemoval:
+		return hclog.Debug, "removed a service instance"
+	case e.Kind == EventRepeat:
+		return hclog.Debug, "registered a service again, with its new token"
+	}
+	return hclog.Off, ""
+}
+
+func (e *entry) event(kind EventKind) Event {
+	event := Event{
+		Kind: kind, Namespace: e.Spec.Stamp.Namespace, JobID: e.Spec.Stamp.JobID,
+		Key: e.Spec.Key, AccessorID: e.AccessorID, Instance: e.Spec.ID, expired: e.isExpiring(), gone: e.Gone,
+	}
+	if kind == EventLogin {
+		event.Duration = time.Since(e.loginBegan)
+	}
+	return event
 }
 
 // report emits an event about one token.
-func (o *owner) report(kind EventKind, e *entry, err error) {
-	event := Event{Kind: kind, Key: e.Spec.Key, AccessorID: e.AccessorID, Instance: e.Spec.Instance, Err: err}
-	if kind == EventLogin {
-		event.Duration = time.Since(e.since)
-	}
-	o.emit(event)
+func (a *allocation) report(kind EventKind, e *entry, err error) {
+	event := e.event(kind)
+	event.Err = err
+	a.emit(event)
 }
 
-func (o *owner) emit(event Event) {
-	if event.AllocID = o.allocID; event.Err != nil {
+func (a *allocation) reportRemovals(instances []string) {
+	for _, instance := range instances {
+		a.emit(Event{Kind: EventRemoval, Instance: instance})
+	}
+}
+
+// emit queues an event. The allocation's goroutine delivers it, with no lock held.
+func (a *allocation) emit(event Event) {
+	event.AllocID = a.id
+	if event.JobID == "" {
+		event.Namespace, event.JobID = a.job()
+	}
+	if event.Err != nil {
 		cause := Classify(event.Err)
-		if event.Repeated = time.Since(o.reported[cause]) < repeatWarningsAfter; !event.Repeated {
-			o.reported[cause] = time.Now()
+		event.Repeated = time.Since(a.warnedAt[cause]) < repeatWarningsAfter
+		if !event.Repeated {
+			a.warnedAt[cause] = time.Now()
 		}
 	}
-	o.manager.emit(event)
+	a.events = append(a.events, event)
 }
 
-func (m *Manager) emit(event Event) {
-	message, log := messages[event.Kind], m.log.With("alloc_id", event.AllocID)
-	if event.Key != (Key{}) {
-		log = log.With("workload", event.Key)
+func (m *Manager) deliver(event Event) {
+	if level, message := event.line(); level != hclog.Off {
+		log, subject := m.config.Logger, [2]string{"instance", event.Instance}
+		if event.Key != (Key{}) {
+			subject = [2]string{"workload", event.Key.String()}
+		}
+		for _, field := range [][2]string{
+			{"namespace", event.Namespace}, {"job", event.JobID}, {"alloc_id", event.AllocID}, subject,
+			{"accessor_id", event.AccessorID}, {"previous_accessor_id", event.PreviousAccessorID},
+		} {
+			if field[1] != "" {
+				log = log.With(field[0], field[1])
+			}
+		}
+		if event.Err != nil {
+			log = log.With("error", event.Err)
+		}
+		log.Log(level, message)
 	}
-	if event.AccessorID != "" {
-		log = log.With("accessor_id", event.AccessorID)
-	}
-	if event.Instance != "" {
-		log = log.With("instance", event.Instance)
-	}
-	switch {
-	case event.Err == nil:
-		log.Log(message.level, message.done)
-	case event.Repeated:
-		log.Debug(message.failed, "error", event.Err)
-	default:
-		log.Warn(message.failed, "error", event.Err)
-	}
-	if m.onEvent != nil {
-		m.onEvent(event)
+	if m.config.OnEvent != nil {
+		m.config.OnEvent(event)
 	}
 }

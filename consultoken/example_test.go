@@ -8,31 +8,27 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/testutil/fake"
 )
 
-// This needs a Consul to run against. fixedJWT is any [consultoken.JWTSource].
-func ExampleManager_Keep() {
-	manager, err := consultoken.Open(consultoken.Config{
-		Clusters:   map[string]*api.Config{consultoken.DefaultCluster: api.DefaultConfig()},
-		LedgerPath: "/var/lib/consulhook/ledger.db",
-	})
+// This needs a Consul to run against.
+func ExampleManager_Want() {
+	manager, err := consultoken.Open(consultoken.Config{LedgerPath: "/var/lib/consulhook/ledger.db"})
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer manager.Close()
+	log.Print(manager.AddCluster(consultoken.DefaultCluster, api.DefaultConfig()))
 
-	keeper, err := manager.Keep("5a8530db", fixedJWT("eyJ..."), func(tokens []consultoken.Token) error {
+	const allocID = "5a8530db"
+	task := consultoken.Key{Cluster: consultoken.DefaultCluster, Task: "app", Identity: "consul_default", Workload: "app", Name: "app"}
+	manager.Want(allocID, consultoken.Claim{JWTs: fake.JWTs{}, Publish: func(tokens []consultoken.Token) error {
 		fmt.Println("now using", tokens[0].AccessorID)
 		return nil
-	})
-	if err != nil {
-		log.Print(err)
-		return
-	}
-	task := consultoken.Key{Cluster: consultoken.DefaultCluster, Task: "app", Identity: "consul_default", Workload: "app", Name: "app"}
-	want := []consultoken.Spec{{Key: task, AuthMethod: "nomad-workloads", Stamp: consultoken.Stamp{AllocID: "5a8530db"}}}
-	log.Print(keeper.Reconcile(context.Background(), want))
-	log.Print(manager.Revoke(context.Background(), "5a8530db"))
+	}})
+	manager.Want(allocID, consultoken.Update{Specs: []consultoken.Spec{{Key: task, AuthMethod: "nomad-workloads", Stamp: consultoken.Stamp{AllocID: allocID}}}})
+	log.Print(manager.Want(allocID, consultoken.Start{})(context.Background()))
+	log.Print(manager.Want(allocID, consultoken.Revoke{})(context.Background()))
 }
 
 func ExampleClassify() {

@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,96 +25,125 @@ const (
 	DefaultCheckEvery  = 5 * time.Minute
 )
 
-// Config configures a [Manager]. Only Clusters is required.
+// InMemory is the LedgerPath of a manager that keeps nothing across restarts.
+const InMemory = ":memory:"
+
+// Config configures a [Manager]. Only LedgerPath is required.
 type Config struct {
-	// Clusters holds each Consul cluster's client settings, with the agent's token.
-	Clusters map[string]*api.Config
-	// LedgerPath is the file that keeps tokens across restarts. It is created,
-	// with its folder, if need be. Without one, tokens are kept in memory only.
+	// LedgerPath is the folder that keeps tokens across restarts, or [InMemory].
 	LedgerPath string
 	// MaxInFlight limits the requests to each Consul cluster. Allocations take turns at them.
 	MaxInFlight int
-	// Budget is how long [Keeper.Await] retries a temporary failure.
+	// Budget is how long a first start retries a temporary failure.
 	Budget time.Duration
 	// CheckEvery is how often each token is checked for having been deleted.
 	CheckEvery time.Duration
-	// Services, if set, keeps a token from being logged out before the instance
-	// that uses it is removed.
+	// SwapDeleted lets a secret stand for its replacement even if its token was deleted; see [Manager.Resolve].
+	SwapDeleted bool
+	// Services is set by a host whose tokens register services.
 	Services Services
-	// OnEvent, if set, is told of all that happens. It is called concurrently, must
-	// return quickly, and must not call a method of the manager that waits.
+	// OnEvent is told of all that happens. It is called concurrently, must
+	// return quickly, and must not wait for the manager.
 	OnEvent func(Event)
 	// Logger gets a line for each event.
 	Logger hclog.Logger
 }
 
-// Manager owns the tokens of one node. It is safe for concurrent use, and runs
-// goroutines only while it has work.
+// Manager owns the tokens of one node. It is safe for concurrent use.
 type Manager struct {
-	clients  map[string]*consulhttp.Client
-	ledger   ledger.Ledger
-	services Services
-	limits   limits
-	onEvent  func(Event)
-	log      hclog.Logger
+	config Config
+	ledger *ledger.Ledger
+	opened time.Time
 
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
-	close   func() error
 
-	mu     sync.Mutex
-	owners map[string]*owner
+	// mu may be taken while an allocation's lock is held, but not the other way round.
+	mu          sync.Mutex
+	clients     map[string]*consulhttp.Client
+	allocations map[string]*allocation
+	// issuedTo finds the allocation of a secret that Nomad holds, by its digest.
+	issuedTo map[string]*allocation
 }
 
-// Open restores the ledger, and resumes the logouts that it records as unfinished.
+// Open reads the ledger, and resumes the clean-up that it records as unfinished.
+// Call [Manager.AddCluster] next.
 func Open(config Config) (*Manager, error) {
 	switch {
+	case config.LedgerPath == "":
+		return nil, errors.New("LedgerPath is not set; without a ledger a restart leaks every token, so name a folder, or else ask for consultoken.InMemory")
 	case config.Budget < 0 || config.Budget > MaxBudget:
 		return nil, fmt.Errorf("the retry budget %s is not between 0 and %s", config.Budget, MaxBudget)
 	case config.MaxInFlight < 0 || config.CheckEvery < 0:
 		return nil, errors.New("neither MaxInFlight nor CheckEvery may be negative")
 	}
-	slots := cmp.Or(config.MaxInFlight, DefaultMaxInFlight)
+	config.MaxInFlight = cmp.Or(config.MaxInFlight, DefaultMaxInFlight)
+	config.Budget, config.CheckEvery = cmp.Or(config.Budget, DefaultBudget), cmp.Or(config.CheckEvery, DefaultCheckEvery)
+	config.Logger = cmp.Or(config.Logger, hclog.NewNullLogger())
 	m := &Manager{
-		clients: map[string]*consulhttp.Client{}, owners: map[string]*owner{},
-		services: cmp.Or[Services](config.Services, noServices{}),
-		// One allocation's logins can hang for reasons of its own, so they never take every slot.
-		limits:  limits{cmp.Or(config.Budget, DefaultBudget), cmp.Or(config.CheckEvery, DefaultCheckEvery), slots - slots/8},
-		onEvent: config.OnEvent, log: cmp.Or(config.Logger, hclog.NewNullLogger()),
+		config: config, opened: time.Now(),
+		clients: map[string]*consulhttp.Client{}, allocations: map[string]*allocation{}, issuedTo: map[string]*allocation{},
 	}
-	var err error
-	for name, cluster := range config.Clusters {
-		if cluster == nil {
-			return nil, fmt.Errorf("the Consul cluster %q has no settings", name)
-		}
-		if m.clients[name], err = consulhttp.New(cluster, slots); err != nil {
-			return nil, fmt.Errorf("cluster %q: %w", name, err)
+	var contents ledger.Contents
+	if config.LedgerPath != InMemory {
+		var err error
+		if m.ledger, contents, err = ledger.Open(config.LedgerPath); err != nil {
+			return nil, fmt.Errorf("cannot use the token ledger %s: %w", config.LedgerPath, err)
 		}
 	}
-	var restored map[string]*ledger.Records
-	if m.ledger, restored, err = ledger.Open(config.LedgerPath); err != nil {
-		return nil, fmt.Errorf("cannot use the token ledger %s: %w", config.LedgerPath, err)
+	for _, damage := range contents.Damaged {
+		config.Logger.Error("set a damaged file of the ledger aside; `consulhook reap` removes any token that only this file knew",
+			"file", damage.Path, "error", damage.Err)
+	}
+	states, err := restore(contents)
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("cannot use the token ledger %s: %w", config.LedgerPath, err), m.ledger.Close())
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
-	m.close = sync.OnceValue(m.stop)
-	for allocID, records := range restored {
-		m.owners[allocID] = m.newOwner(allocID, records)
-	}
-	for allocID := range restored {
-		m.post(allocID, func(*owner) {})
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, s := range states {
+		m.addLocked(s).unlock()
 	}
 	return m, nil
 }
 
-// Close stops all work and keeps all tokens. Unfinished clean-up stays in the
-// ledger; without a ledger, call [Manager.Drain] first. It may be called again.
-func (m *Manager) Close() error { return m.close() }
-
-func (m *Manager) stop() error {
-	for allocID := range maps.Collect(m.summaries) {
-		_ = m.await(m.ctx, allocID, (*owner).closeKeeper) // Nothing ends this wait.
+// AddCluster gives the manager a Consul cluster's client settings, with the agent's token.
+func (m *Manager) AddCluster(name string, config *api.Config) error {
+	if config == nil {
+		return fmt.Errorf("the Consul cluster %q has no settings", name)
 	}
+	client, err := consulhttp.New(config, m.config.MaxInFlight)
+	if err != nil {
+		return fmt.Errorf("cluster %q: %w", name, err)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	switch {
+	case m.ctx.Err() != nil:
+		return ErrClosed
+	case m.clients[name] != nil:
+		return fmt.Errorf("the Consul cluster %q was added twice", name)
+	case m.config.Services != nil:
+		m.running.Go(func() { m.watchHealth(name, client) })
+	}
+	m.clients[name] = client
+	return nil
+}
+
+func (m *Manager) client(cluster string) *consulhttp.Client {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.clients[cluster]
+}
+
+// CheckLedger returns why the ledger cannot be written, or nil.
+func (m *Manager) CheckLedger() error { return m.ledger.Check() }
+
+// Close stops all work and keeps all tokens. Unfinished clean-up stays in the
+// ledger; without one, call [Manager.Drain] first. It may be called again.
+func (m *Manager) Close() error {
 	m.mu.Lock()
 	m.cancel()
 	m.mu.Unlock()
@@ -125,87 +154,65 @@ func (m *Manager) stop() error {
 	return m.ledger.Close()
 }
 
-func (m *Manager) newOwner(allocID string, records *ledger.Records) *owner {
-	o := &owner{
-		state: newState(allocID, m.limits), manager: m, clients: map[string]*Client{}, reported: map[Cause]time.Time{},
-		replies: make(chan func()), mail: make(chan struct{}, 1),
+// lock returns an allocation with its lock held, and adds it if need be. It
+// returns nil once the manager is closed.
+func (m *Manager) lock(allocID string) *allocation {
+	for {
+		m.mu.Lock()
+		a := m.allocations[allocID]
+		if m.ctx.Err() != nil {
+			m.mu.Unlock()
+			return nil
+		}
+		if a == nil {
+			defer m.mu.Unlock()
+			return m.addLocked(newState(allocID))
+		}
+		m.mu.Unlock()
+		a.mu.Lock()
+		if !a.finished {
+			return a
+		}
+		a.mu.Unlock()
 	}
-	// The jitter keeps allocations that were restored together from checking together.
-	o.limits.checkEvery -= rand.N(o.limits.checkEvery/10 + 1)
-	for name, client := range m.clients {
-		o.clients[name] = &Client{client, m.ctx, func(instance string) {
-			m.emit(Event{Kind: EventRemoval, AllocID: allocID, Instance: instance})
-		}}
+}
+
+// addLocked starts an allocation's goroutine, and returns the allocation with its lock held.
+func (m *Manager) addLocked(s *state) *allocation {
+	a := newAllocation(m, s)
+	m.allocations[s.id] = a
+	for digest := range s.issued {
+		m.issuedTo[digest] = a
 	}
-	o.restore(records, time.Now())
-	o.summary.Store(o.summarize())
-	return o
+	a.mu.Lock()
+	m.running.Go(a.run)
+	return a
 }
 
-// await has the allocation's owner run try: once, and then after each change
-// until it returns true or ctx ends.
-func (m *Manager) await(ctx context.Context, allocID string, try func(*owner) bool) error {
-	done := m.submit(ctx, allocID, try)
-	defer context.AfterFunc(ctx, func() { m.post(allocID, func(*owner) {}) })()
-	return <-done
-}
-
-// do has the allocation's owner run change, and waits until the ledger has it.
-func (m *Manager) do(allocID string, change func(*owner)) error { return <-m.post(allocID, change) }
-
-// post is do without the wait. The owner takes requests in the order in which they came.
-func (m *Manager) post(allocID string, change func(*owner)) <-chan error {
-	return m.submit(m.ctx, allocID, func(o *owner) bool {
-		change(o)
-		return true
-	})
-}
-
-func (m *Manager) submit(ctx context.Context, allocID string, try func(*owner) bool) <-chan error {
-	r := &request{ctx, try, make(chan error, 1)}
+func (m *Manager) remove(a *allocation) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.ctx.Err() != nil {
-		r.done <- ErrClosed
-		return r.done
-	}
-	if m.owners[allocID] == nil {
-		m.owners[allocID] = m.newOwner(allocID, &ledger.Records{})
-	}
-	o := m.owners[allocID]
-	if o.inbox = append(o.inbox, r); len(o.inbox) == 1 {
-		o.mail <- struct{}{}
-	}
-	if !o.awake {
-		o.awake = true
-		m.running.Go(o.run)
-	}
-	return r.done
+	delete(m.allocations, a.id)
+	maps.DeleteFunc(m.issuedTo, func(_ string, holder *allocation) bool { return holder == a })
 }
 
-func (m *Manager) takeInbox(o *owner) (inbox []*request) {
+// read calls a function with the state of each given allocation that the manager
+// has, or of all if none is given. The function must not change it.
+func (m *Manager) read(read func(*state), allocIDs ...string) {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	inbox, o.inbox = o.inbox, nil
-	return inbox
-}
-
-// dismiss lets an owner's goroutine end, unless a request has just come. It
-// drops the state too, once that holds nothing.
-func (m *Manager) dismiss(o *owner) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if len(o.inbox) > 0 {
-		return false
+	if len(allocIDs) == 0 {
+		allocIDs = slices.Sorted(maps.Keys(m.allocations))
 	}
-	o.awake = false
-	if o.keeper != nil || len(o.sending) > 0 || !o.summary.Load().empty {
-		return true
+	var found []*allocation
+	for _, id := range allocIDs {
+		if a := m.allocations[id]; a != nil {
+			found = append(found, a)
+		}
 	}
-	if remembered := time.Until(o.endedAt.Add(endedMemory)); remembered > 0 {
-		time.AfterFunc(remembered, func() { m.post(o.allocID, func(*owner) {}) })
-	} else {
-		delete(m.owners, o.allocID)
+	m.mu.Unlock()
+	for _, a := range found {
+		a.mu.Lock()
+		read(a.state)
+		a.mu.Unlock()
 	}
-	return true
 }

@@ -9,45 +9,64 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/consulhook/consulhook/internal/consulhttp"
-	"github.com/consulhook/consulhook/internal/ledger"
 )
 
-// state is all that a node knows of one allocation. Only the allocation's
-// [owner] touches it.
+// phase is where an allocation is in its life. No host keeps a copy of it.
+type phase int
+
+const (
+	// idle: no host has started it, its start has failed, or its host has left.
+	idle phase = iota
+	// starting: a first start, which is all or nothing.
+	starting
+	// restoring: a later start. Its tasks may be running, so nothing is taken from it.
+	restoring
+	running
+	ended
+)
+
+// state is all that a node knows of one allocation.
 type state struct {
-	allocID string
-	limits  limits
+	id     string
+	limits limits
+
+	phase phase
+	// since is when the phase began.
+	since time.Time
+	// started is in the ledger: the allocation has had all its tokens once.
+	started  bool
+	startErr error
+	// host is nil while nobody has claimed the allocation.
+	host *Claim
+	// stopping says that its tasks are being stopped, and closing that the manager is.
+	stopping, closing bool
 
 	want []Spec
-	// start is not nil until the keeper's first publish, and running is true after it.
-	start   *start
-	running bool
-	// started is in the ledger: the allocation has had all its tokens once.
-	started bool
-	// endedAt is zero unless the allocation has ended.
-	endedAt time.Time
-
-	// tokens go from the oldest to the newest.
-	tokens []*entry
+	// logins has an element for each wanted key.
 	logins map[Key]*task
 	// loginsOut counts, by cluster, the logins that may still bring a token.
 	loginsOut map[string]int
+	// asked counts the callers that wait for a key's token.
+	asked map[Key]int
+	// tokens go from the oldest to the newest.
+	tokens []*entry
+	// issued holds the secrets that Nomad was handed, by their digests.
+	issued map[string]*issued
 
 	published []*entry
 	// republish asks for a publish even if the tokens are the same.
 	republish  bool
 	publishing task
 
-	// places are where the services of an ended allocation must still be removed.
-	places        map[consulhttp.Tenancy]*task
 	registrations map[instanceKey]*registration
 	// sending holds the instances that a request to the agent is about right now.
 	sending map[instanceKey]bool
-	loans   map[string]ledger.Loan
+	// removals are where the services of an ended allocation must still be removed.
+	removals map[consulhttp.Tenancy]*task
 
-	// unsaved is what the ledger lacks, and dirty says that it has grown since the last try.
-	unsaved ledger.Batch
-	dirty   bool
+	// version grows with each change that the ledger must have, and saved is the one that it has.
+	version, saved uint64
+	saving         task
 }
 
 type limits struct {
@@ -56,51 +75,35 @@ type limits struct {
 	logins int
 }
 
-// start tracks the work up to a keeper's first publish.
-type start struct {
-	// restore says that the allocation may be running, so that nothing may be taken from it.
-	restore     bool
-	deadline    time.Time
-	interrupted error
-	// err is the outcome, once the state has let go of this start.
-	err error
-}
-
 // stage is how far a token has come.
 type stage int
 
 const (
-	// unconfirmed tokens have not been read back from Consul yet.
+	// unconfirmed tokens are not yet both in the ledger and read back from Consul.
 	unconfirmed stage = iota
 	held
-	// adopted tokens came from [Manager.Exchange]. They are only kept until the end.
-	adopted
-	// owed tokens are to be logged out.
-	owed
+	// fallback tokens are only kept until the end, and never replaced; see [Manager.Exchange].
+	fallback
+	logoutPending
 )
 
+// entry is a token that the allocation has.
 type entry struct {
-	// Summaries share the token, so only [entry.edit] may change it.
-	*Token
+	Token
 	stage stage
-	// task is the one request that is about this token: a read, a check for its
+	// task is the one request that is about this token: a read, a look for its
 	// instance, or its logout.
 	task
-	// since is when the login began, or when the token became owed.
-	since time.Time
-	// checkAt is zero until Consul has confirmed the token to this keeper.
-	checkAt  time.Time
-	recorded bool
-	// lent says that this process has handed the token to Nomad.
-	lent bool
+	loginBegan time.Time
+	// logoutAt is when the token was marked for logout, or is to be.
+	logoutAt time.Time
+	// checked is when Consul last confirmed the token, and checkAt when to ask again. Both may be zero.
+	checked, checkAt time.Time
+	recorded         bool
+	// handedOut says that Nomad may have the secret.
+	handedOut bool
 	// unused says that the instance of a dropped service has gone.
 	unused bool
-}
-
-// edit gives the entry a copy of its token, and returns that.
-func (e *entry) edit() *Token {
-	e.Token = new(*e.Token)
-	return e.Token
 }
 
 // task is a piece of work that is tried until it succeeds.
@@ -119,14 +122,37 @@ func (t *task) fail(err error, now time.Time) {
 	t.err, t.retryAt = err, now.Add(t.pause.NextBackOff())
 }
 
-// forgetFailures lets the next try come at once.
-func (t *task) forgetFailures() { *t = task{busy: t.busy} }
+// reset lets the next try come at once.
+func (t *task) reset() { *t = task{busy: t.busy} }
 
-func newState(allocID string, limits limits) state {
-	return state{
-		allocID: allocID, limits: limits,
-		logins: map[Key]*task{}, loginsOut: map[string]int{}, places: map[consulhttp.Tenancy]*task{},
-		registrations: map[instanceKey]*registration{}, sending: map[instanceKey]bool{}, loans: map[string]ledger.Loan{},
+func newState(allocID string) *state {
+	return &state{
+		id: allocID, loginsOut: map[string]int{}, asked: map[Key]int{}, issued: map[string]*issued{},
+		registrations: map[instanceKey]*registration{}, sending: map[instanceKey]bool{}, removals: map[consulhttp.Tenancy]*task{},
+	}
+}
+
+func (s *state) enter(p phase) { s.phase, s.since = p, time.Now() }
+
+// isSaved reports whether there is no write to wait for. Nobody waits for a ledger that is failing.
+func (s *state) isSaved() bool { return s.saved == s.version || s.saving.err != nil }
+
+// isEmpty reports whether the ledger needs no record of the allocation.
+func (s *state) isEmpty() bool {
+	return !s.started && len(s.tokens)+len(s.registrations)+len(s.removals) == 0 && (len(s.issued) == 0 || s.phase == ended)
+}
+
+// forgetFailures gives all work that has failed a new chance.
+func (s *state) forgetFailures() {
+	s.publishing.reset()
+	for _, t := range s.logins {
+		t.reset()
+	}
+	for _, t := range s.removals {
+		t.reset()
+	}
+	for _, e := range s.tokens {
+		e.reset()
 	}
 }
 
@@ -141,89 +167,83 @@ func (s *state) current() map[Key]*entry {
 	return byKey
 }
 
-// setWant gives every login that has failed a new chance.
+// newest returns the newest held token that matches, or nil.
+func (s *state) newest(match func(*entry) bool) *entry {
+	for _, e := range slices.Backward(s.tokens) {
+		if e.stage == held && match(e) {
+			return e
+		}
+	}
+	return nil
+}
+
+func (s *state) newestOf(key Key) *entry {
+	return s.newest(func(e *entry) bool { return e.Spec.Key == key })
+}
+
 func (s *state) setWant(want []Spec) {
-	s.want = slices.Grow([]Spec(nil), len(want))
-	current, logins := s.current(), make(map[Key]*task, len(want))
+	before, current := s.logins, s.current()
+	s.want, s.logins = make([]Spec, 0, len(want)), make(map[Key]*task, len(want))
 	for _, spec := range want {
-		if logins[spec.Key] != nil {
+		if s.logins[spec.Key] != nil {
 			continue
 		}
 		s.want = append(s.want, spec)
-		logins[spec.Key] = cmp.Or(s.logins[spec.Key], &task{})
-		logins[spec.Key].forgetFailures()
-		// A port label can change though the key stays.
+		s.logins[spec.Key] = cmp.Or(before[spec.Key], &task{})
+		s.logins[spec.Key].reset()
 		if e := current[spec.Key]; e != nil && e.Spec.Instance != spec.Instance {
-			token := e.edit()
-			token.Spec.Instance, token.Spec.Port, s.republish = spec.Instance, spec.Port, true
-			s.saveToken(e)
+			e.Spec.Instance, s.republish = spec.Instance, true
+			s.version++
 		}
 	}
-	s.logins = logins
-	for _, e := range s.tokens {
+	for key, e := range current {
 		e.unused = false
-	}
-}
-
-func (s *state) add(e *entry) {
-	if len(s.tokens) > 0 {
-		e.edit().order = s.tokens[len(s.tokens)-1].order + 1
-	}
-	s.tokens = append(s.tokens, e)
-	s.saveToken(e)
-}
-
-// release marks tokens for logout, if they are at one of the given stages.
-func (s *state) release(tokens []*entry, now time.Time, stages ...stage) {
-	for _, e := range tokens {
-		if slices.Contains(stages, e.stage) {
-			e.stage, e.since = owed, now
-			e.forgetFailures()
-			s.saveToken(e)
+		// One that is dropped gets a last check, since its secret may come to stand for another token.
+		if (before[key] == nil) != (s.logins[key] == nil) {
+			e.checkAt = time.Now()
 		}
 	}
 }
 
-// missing returns why wanted keys have no usable token: one temporary reason,
+// needed says which of the wanted keys are worth a login; see [Claim.OnDemand].
+func (s *state) needed() func(Key) bool {
+	if s.host == nil || !s.host.OnDemand || s.phase == starting {
+		return func(Key) bool { return true }
+	}
+	live, registered := map[Key]bool{}, map[instanceKey]bool{}
+	for _, secret := range s.issued {
+		live[secret.Key] = live[secret.Key] || secret.isSwappable()
+	}
+	for key, r := range s.registrations {
+		registered[instanceKey{key.cluster, r.Name}] = true
+	}
+	return func(key Key) bool {
+		return live[key] || s.asked[key] > 0 || key.Service && registered[instanceKey{key.Cluster, key.Name}]
+	}
+}
+
+// missing returns why wanted keys have no token that fits: one temporary reason,
 // and one permanent reason. Both are nil if no token is missing.
-func (s *state) missing(fit func(Key) bool) (passing, lasting error) {
+func (s *state) missing(fits func(Key) bool) (passing, lasting error) {
 	unread := map[Key]error{}
 	for _, e := range s.tokens {
-		if e.stage == unconfirmed && e.err != nil && temporary(e.err) {
+		if e.stage != logoutPending && isTemporary(e.err) {
 			unread[e.Spec.Key] = e.err
 		}
 	}
 	var unanswered error
 	for _, spec := range s.want {
-		if fit(spec.Key) {
+		if fits(spec.Key) {
 			continue
 		}
 		switch err := cmp.Or(unread[spec.Key], s.logins[spec.Key].err); {
 		case err == nil && unanswered == nil:
 			unanswered = spec.loginError(consulhttp.NewError(context.DeadlineExceeded))
-		case err != nil && temporary(err) && passing == nil:
+		case isTemporary(err) && passing == nil:
 			passing = spec.loginError(err)
-		case err != nil && !temporary(err) && lasting == nil:
+		case err != nil && !isTemporary(err) && lasting == nil:
 			lasting = spec.loginError(err)
 		}
 	}
 	return cmp.Or(passing, unanswered), lasting
-}
-
-// debt returns how many tokens are still to be logged out, and the last reason
-// why clean-up failed. The allocation is settled once no clean-up is left, and
-// none can still arise.
-func (s *state) debt() (tokens int, settled bool, reason error) {
-	for _, t := range s.places {
-		reason = cmp.Or(reason, t.err)
-	}
-	for _, e := range s.tokens {
-		if e.stage == owed {
-			tokens, reason = tokens+1, cmp.Or(reason, e.err)
-		}
-	}
-	for _, count := range s.loginsOut {
-		tokens += count
-	}
-	return tokens, tokens+len(s.places) == 0, reason
 }

@@ -1,11 +1,10 @@
 // Package consultoken owns Consul ACL tokens from login to logout.
 //
-// One [Manager] for each node holds the connections and the ledger (the file
-// that keeps tokens across restarts), and runs one goroutine for each
-// allocation that has work to do. A [Keeper] tells that goroutine which tokens
-// are wanted. It logs in for them, publishes them, and replaces those that
-// expire or vanish, until [Manager.End] is called. A token that still has to be
-// logged out is called owed. The host is the program that uses this package.
+// A node has one [Manager], which holds the connections to Consul and the ledger
+// (the folder that keeps tokens across restarts). The host, which is the program
+// that uses this package, says what an allocation wants with [Manager.Want], and
+// may wait for that. One goroutine for each allocation then logs in, publishes
+// the tokens, replaces those that expire or are deleted, and logs out at the end.
 package consultoken
 
 import (
@@ -24,16 +23,16 @@ const DefaultCluster = "default"
 // Key identifies a token among those of one allocation. It is comparable, and
 // safe to log.
 type Key struct {
-	Cluster string
+	Cluster string `json:"cluster"`
 	// Service is true for a service's token, and false for a task's.
-	Service bool
+	Service bool `json:"service,omitempty"`
 	// Task is empty for a group service.
-	Task string
+	Task string `json:"task,omitempty"`
 	// Identity is the name of the workload identity.
-	Identity string
+	Identity string `json:"identity"`
 	// Workload is the service's or task's name as written, and Name is that interpolated.
-	Workload string
-	Name     string
+	Workload string `json:"workload"`
+	Name     string `json:"name"`
 }
 
 // String names the workload as an operator knows it.
@@ -50,42 +49,46 @@ func (k Key) String() string {
 // Spec describes a wanted token.
 type Spec struct {
 	Key
-	AuthMethod string
+	AuthMethod string `json:"auth_method"`
 	// Partition is the admin partition for login, read and logout.
-	Partition string
+	Partition string `json:"partition,omitempty"`
 	// Namespace is the Consul namespace that the job asks for. The login itself
 	// goes to the client's namespace, where the auth method is.
-	Namespace string
+	Namespace string `json:"namespace,omitempty"`
 	// Node is the name of the Consul agent's node, where known.
-	Node string
-	// Instance is the ID under which the service is registered, and Port the
-	// label of its port. Both are empty for a task.
-	Instance string
-	Port     string
-	Stamp    Stamp
-	// KeepReplaced is for a host that may go on using a token after it was handed
-	// the next. A replaced token then stays until it expires or the allocation ends.
-	KeepReplaced bool
+	Node string `json:"node,omitempty"`
+	Instance
+	Stamp Stamp `json:"stamp"`
+}
+
+// Instance describes a service as Nomad registers it. It is zero for a task. An
+// in-place update can change it while the [Key], and so the token, stays.
+type Instance struct {
+	// ID is the service's ID in Consul.
+	ID string `json:"instance,omitempty"`
+	// Port is the label of its port.
+	Port string `json:"port,omitempty"`
+	// ForTask is the task that a group service names, if any.
+	ForTask string `json:"for_task,omitempty"`
 }
 
 // Token is a Consul ACL token that a login gave.
 type Token struct {
-	Spec       Spec
-	AccessorID string
-	Secret     redact.Secret
+	Spec       Spec          `json:"spec"`
+	AccessorID string        `json:"accessor_id"`
+	Secret     redact.Secret `json:"-"`
 	// Namespace and Partition are where Consul put the token.
-	Namespace string
-	Partition string
+	Namespace string `json:"namespace,omitempty"`
+	Partition string `json:"partition,omitempty"`
 	// Expires is on this machine's clock, and zero for a token without a TTL.
-	Expires time.Time
-	// Gone says that Consul no longer has the token, and that no login has replaced it yet.
-	Gone bool
-
-	order   uint64
-	renewAt time.Time
+	Expires time.Time `json:"expires,omitzero"`
+	// RenewAt is when a token with a TTL is replaced.
+	RenewAt time.Time `json:"renew_at,omitzero"`
+	// Gone says that Consul no longer has the token.
+	Gone bool `json:"gone,omitempty"`
 }
 
-func (t Token) place() consulhttp.Tenancy {
+func (t Token) tenancy() consulhttp.Tenancy {
 	return consulhttp.Tenancy{
 		Cluster:   t.Spec.Cluster,
 		Partition: t.Spec.Partition,
@@ -102,31 +105,3 @@ type JWTSource interface {
 	// Expired says that Consul found the JWT expired, so the next should be newer.
 	Expired(key Key, jwt redact.Secret)
 }
-
-// Services knows the service instances that depend on an allocation's tokens.
-type Services interface {
-	// Registered reports whether the agent holds an instance.
-	Registered(ctx context.Context, client *Client, place consulhttp.Tenancy, instance string) (bool, error)
-	// RemoveGhost takes an instance that the agent no longer holds out of the catalog.
-	RemoveGhost(ctx context.Context, client *Client, place consulhttp.Tenancy, instance string) error
-	// Remove takes all of an allocation's instances away. An error makes the
-	// [Manager] try again, unless it is [Permanent].
-	Remove(ctx context.Context, client *Client, allocID string, place consulhttp.Tenancy) error
-}
-
-// InstanceRemover is a [Services] that can use the IDs of the instances that the
-// allocation has tokens for. The [Manager] calls RemoveInstances in the place of Remove.
-type InstanceRemover interface {
-	RemoveInstances(ctx context.Context, client *Client, allocID string, place consulhttp.Tenancy, known []string) error
-}
-
-// noServices is the [Services] of a host that registers none.
-type noServices struct{}
-
-func (noServices) Registered(context.Context, *Client, consulhttp.Tenancy, string) (bool, error) {
-	return false, nil
-}
-
-func (noServices) RemoveGhost(context.Context, *Client, consulhttp.Tenancy, string) error { return nil }
-
-func (noServices) Remove(context.Context, *Client, string, consulhttp.Tenancy) error { return nil }

@@ -14,6 +14,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/services"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -144,7 +145,7 @@ func (r *rig) clearGhosts() {
 	node, _, err := r.consul.Client.Catalog().NodeServiceList(r.consul.NodeName, nil)
 	must.NoError(r.t, err)
 	for _, ghost := range node.Services {
-		if _, ofNomad := hooks.InstanceAllocation(ghost.ID); ofNomad {
+		if _, ofNomad := services.AllocationOf(ghost.ID); ofNomad {
 			must.NoError(r.t, r.consul.Client.Agent().ServiceRegister(&consulapi.AgentServiceRegistration{ID: ghost.ID, Name: ghost.Service}))
 			must.NoError(r.t, r.consul.Client.Agent().ServiceDeregister(ghost.ID))
 		}

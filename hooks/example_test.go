@@ -37,39 +37,31 @@ func ExampleWanted() {
 func ExampleNewNomadHook() {
 	stateDir, _ := os.MkdirTemp("", "client")
 	defer os.RemoveAll(stateDir)
-	logger, consulConfig := hclog.NewNullLogger(), consulapi.DefaultConfig()
-	_, _ = consulapi.NewClient(consulConfig) // The one through which Nomad registers services.
-	alloc, clientNode, signer := &Allocation{ID: "5a8530db"}, &ClientNode{}, &clientSigner{}
-	setConsulTokens := func(map[string]map[string]*consulapi.ACLToken) {}
-	var runnerHooks []runnerHook
+	logger, apiConfig := hclog.NewNullLogger(), consulapi.DefaultConfig()
+	_, _ = consulapi.NewClient(apiConfig)
+	cluster, serviceAuthMethod, taskAuthMethod := "default", "nomad-workloads", "nomad-workloads"
+	alloc, clientNode, signer, resources := &Allocation{ID: "5a8530db"}, &ClientNode{}, &clientSigner{}, &hookResources{}
 
-	// Once, when the client starts. Close it after the allocation runners' Shutdown.
-	node, err := hooks.Open(hooks.Config{
-		Clusters:   map[string]hooks.Cluster{"default": {Config: consulConfig}},
-		LedgerPath: filepath.Join(stateDir, "consulhook.db"),
-		Logger:     logger,
-	})
+	// 1. Once, in an agent that is a client.
+	node, err := hooks.Open(hooks.Config{LedgerPath: filepath.Join(stateDir, "consulhook"), Logger: logger})
 	if err != nil {
-		panic(err)
+		log.Panic(err)
 	}
 
-	// Once for each cluster, before Nomad registers any service.
-	httpClient := consulConfig.HttpClient
-	httpClient.Transport = node.Transport("default", httpClient.Transport)
+	// 2. Once for each Consul cluster.
+	if err := node.Attach(cluster, apiConfig, serviceAuthMethod, taskAuthMethod); err != nil {
+		log.Panic(err)
+	}
 
-	// For each allocation, in place of Nomad's own Consul hook.
+	// 3. For each allocation, in the place of Nomad's own Consul hook.
 	hook, err := hooks.NewNomadHook[*TaskEnv, *RunnerUpdateRequest](node, hooks.NomadConfig{
-		Alloc:     alloc,
-		Node:      clientNode,
-		Signer:    widmgr.NomadSigner(signer.SignIdentities),
-		SetTokens: setConsulTokens,
+		Alloc: alloc, Node: clientNode, Signer: widmgr.NomadSigner(signer.SignIdentities), Resources: resources,
 	})
 	if err != nil {
-		panic(err)
+		log.Panic(err)
 	}
-	runnerHooks = append(runnerHooks, hook)
 
-	fmt.Println(runnerHooks[0].Name(), node.Close())
+	fmt.Println(hook.Name(), node.Close())
 	// Output: consul <nil>
 }
 

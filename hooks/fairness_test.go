@@ -63,7 +63,7 @@ func TestAStartOfOneIdentityDoesNotQueueBehindOneOfAThousand(t *testing.T) {
 	r.start(testutil.Group(testutil.Services("small")))
 	must.SliceEmpty(t, r.events.that(failed(consultoken.EventLogin)), must.Sprint("the small start had to wait for a login to time out"))
 	huge.PreKill()
-	must.ErrorIs(t, <-result, hooks.ErrStopped)
+	must.ErrorIs(t, <-result, consultoken.ErrStopped)
 	close(release)
 }
 

@@ -15,7 +15,7 @@ import (
 // that has not heard of the change yet.
 const serverLag = 3 * time.Second
 
-// signedIdentities lets a keeper draw its JWTs from an identity manager.
+// signedIdentities lets the token manager draw its JWTs from an identity manager.
 type signedIdentities struct {
 	manager *widmgr.Manager
 	changed atomic.Pointer[time.Time]
@@ -35,7 +35,7 @@ func (s *signedIdentities) JWT(ctx context.Context, key consultoken.Key) (redact
 	if errors.Is(err, widmgr.ErrRefused) && time.Since(*s.changed.Load()) > serverLag {
 		err = consultoken.Permanent(err)
 	}
-	return redact.NewSecret(identity.JWT.Reveal()), err
+	return identity.JWT.Secret, err
 }
 
 func (s *signedIdentities) Expired(key consultoken.Key, jwt redact.Secret) {

@@ -57,7 +57,7 @@ func TestTeardownIsSafeInAnyOrderTwiceAndWithNoPrerun(t *testing.T) {
 				r.drain()
 				w.mustBeGone()
 			}
-			must.ErrorIs(t, w.Prerun(), hooks.ErrStopped)
+			must.ErrorIs(t, w.Prerun(), consultoken.ErrStopped)
 			must.NoError(t, w.update(shop("late")))
 			w.mustBeGone()
 		}
@@ -150,16 +150,15 @@ func TestTeardownRemovesSidecarsAndServicesThatHaveNoToken(t *testing.T) {
 }
 
 // It is not parallel, because it looks at every goroutine.
-func TestShutdownKeepsAllTokensAndLeavesNoGoroutine(t *testing.T) {
+func TestCloseKeepsAllTokensAndLeavesNoGoroutine(t *testing.T) {
 	r := newRig(t, rigOptions{})
 	r.config.Clusters["default"] = hooks.Cluster{Config: &consulapi.Config{Address: r.consul.Address, Token: r.consul.NodeToken(t)}}
-	r.restart()
+	must.NoError(t, r.node.Close())
 	before := goleak.IgnoreCurrent()
+	r.restart()
 	w := r.start(shop())
 	must.NoError(t, w.update(shop("added")))
 	w.Shutdown()
-	// The pooled connections belong to the node.
-	goleak.VerifyNone(t, before, goleak.IgnoreAnyFunction("net/http.(*persistConn).readLoop"), goleak.IgnoreAnyFunction("net/http.(*persistConn).writeLoop"))
 	must.NoError(t, r.node.Close())
 	goleak.VerifyNone(t, before)
 	must.Len(t, 4, w.inConsul())

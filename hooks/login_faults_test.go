@@ -77,7 +77,7 @@ func TestPreKillEndsAPrerunWhoseLoginsHang(t *testing.T) {
 	result := inBackground(w.Prerun)
 	r.awaitRequests(logins, 3)
 	w.PreKill()
-	must.ErrorIs(t, <-result, hooks.ErrStopped)
+	must.ErrorIs(t, <-result, consultoken.ErrStopped)
 	must.Zero(t, w.publishes())
 
 	// The logins succeed after all, when nobody waits for them any more.
@@ -183,7 +183,7 @@ func TestTwoTasksWithOneIdentityNameEachGetTheirOwnToken(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{})
 	w := r.start(testutil.Group(nil, testutil.Task("app"), testutil.Task("log")))
-	byName := hooks.NomadTokens(w.published[0])["default"]
+	byName := hooks.TokensForNomad(w.published[0])["default"]
 	for _, task := range []string{"app", "log"} {
 		token, _, err := r.consul.ClientWith(t, byName["consul_default/"+task].SecretID).ACL().TokenReadSelf(nil)
 		must.NoError(t, err)
@@ -209,7 +209,7 @@ func TestTwoClustersSeeOnlyTheirOwnJWTsAndEveryCallCarriesThePartition(t *testin
 	w := r.start(testutil.Group(testutil.Services("web"), task))
 	must.Eq(t, []string{"service web"}, w.inConsul())
 	must.Len(t, 1, edge.TokensOf(t, w.alloc.ID))
-	must.MapContainsKey(t, hooks.NomadTokens(w.published[0])["edge"], "consul_edge/app")
+	must.MapContainsKey(t, hooks.TokensForNomad(w.published[0])["edge"], "consul_edge/app")
 	w.end()
 	must.SliceEmpty(t, edge.LoginTokens(t))
 
@@ -319,4 +319,21 @@ func TestNoSecretReachesALogAnEventOrAnError(t *testing.T) {
 		// The start alone is enough to find one that was cut short.
 		must.StrNotContains(t, output, secret[:min(len(secret), 100)])
 	}
+}
+
+func TestANameThatATemplatedPolicyRefusesIsNotRetried(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	if r.consul.AtLeast("1.17") {
+		_, _, err := r.consul.Client.ACL().BindingRuleCreate(&consulapi.ACLBindingRule{
+			AuthMethod: hooks.DefaultAuthMethod, BindType: consulapi.BindingRuleBindTypeTemplatedPolicy, BindName: "builtin/service",
+			BindVars: &consulapi.ACLTemplatedPolicyVariables{Name: "${value.nomad_service}.refused"},
+		}, nil)
+		must.NoError(t, err)
+	} else {
+		r.proxy.Inject(logins, testutil.Answer(500, "templated policy failed validation: Invalid service name"))
+	}
+	err := r.place(testutil.Group(testutil.Services("web"))).Prerun()
+	must.Eq(t, consultoken.CauseBindName, consultoken.Classify(err), must.Sprint(err))
+	must.Len(t, 1, r.proxy.Requests(logins))
 }

@@ -9,7 +9,9 @@ package hooks
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
+	"sync"
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
@@ -18,6 +20,8 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/services"
+	"github.com/consulhook/consulhook/internal/transport"
 )
 
 // DefaultAuthMethod is the auth method that Nomad uses unless told otherwise.
@@ -32,49 +36,83 @@ type Cluster struct {
 	TaskAuthMethod    string
 }
 
-// Config configures a [Node]. Only Clusters is required; the other fields are
-// those of [consultoken.Config], with the same defaults.
+// Config configures a [Node]. Only LedgerPath is required.
 type Config struct {
-	Clusters    map[string]Cluster
+	// Clusters is for a host that has no Consul client of Nomad's to give to [Node.Attach].
+	Clusters map[string]Cluster
+	// KeepUnclaimed is for a host that finds out by itself which allocations have ended.
+	// Otherwise the node ends those in the ledger that get no hook when the client starts.
+	KeepUnclaimed bool
+
+	// The rest are those of [consultoken.Config], with the same defaults.
 	LedgerPath  string
 	MaxInFlight int
 	Budget      time.Duration
 	CheckEvery  time.Duration
+	SwapDeleted bool
 	OnEvent     func(consultoken.Event)
 	Logger      hclog.Logger
 }
 
 // Node is what the hooks of one Nomad client share: the ledger, the connections
 // to Consul, and the clean-up that outlives an allocation.
+//
+// An agent that is no client has a nil Node, on which Attach, Close and [NewNomadHook] do nothing.
 type Node struct {
-	tokens   *consultoken.Manager
+	tokens    *consultoken.Manager
+	unclaimed unclaimed
+	log       hclog.Logger
+
+	mu       sync.Mutex
 	clusters map[string]Cluster
-	log      hclog.Logger
 }
 
-// Open reads the ledger, the file that keeps tokens across restarts, and
+// Open reads the ledger, the folder that keeps tokens across restarts, and
 // resumes any unfinished clean-up that it records.
-func Open(config Config) (*Node, error) {
+func Open(config Config) (_ *Node, err error) {
 	n := &Node{clusters: map[string]Cluster{}, log: cmp.Or(config.Logger, hclog.NewNullLogger())}
-	clients := map[string]*consulapi.Config{}
-	for name, cluster := range config.Clusters {
-		n.clusters[name], clients[name] = cluster, cluster.Config
-	}
-	var err error
 	n.tokens, err = consultoken.Open(consultoken.Config{
-		Clusters:    clients,
-		LedgerPath:  config.LedgerPath,
-		MaxInFlight: config.MaxInFlight,
-		Budget:      config.Budget,
-		CheckEvery:  config.CheckEvery,
-		Services:    instances{},
-		OnEvent:     config.OnEvent,
-		Logger:      n.log,
+		LedgerPath: config.LedgerPath, MaxInFlight: config.MaxInFlight, Budget: config.Budget, CheckEvery: config.CheckEvery,
+		SwapDeleted: config.SwapDeleted, Services: services.Agent{}, OnEvent: config.OnEvent, Logger: n.log,
 	})
 	if err != nil {
 		return nil, err
 	}
+	for name, cluster := range config.Clusters {
+		if err := n.add(name, cluster); err != nil {
+			return nil, errors.Join(err, n.Close())
+		}
+	}
+	if !config.KeepUnclaimed {
+		n.unclaimed.watch(n)
+	}
 	return n, nil
+}
+
+// Attach adds a Consul cluster, and puts the node's [Node.Transport] under the Consul
+// client that was made from config. Call it after consul/api's NewClient, before that client is used.
+func (n *Node) Attach(cluster string, config *consulapi.Config, serviceAuthMethod, taskAuthMethod string) error {
+	if n == nil {
+		return nil
+	}
+	if config == nil || config.HttpClient == nil {
+		return errors.New("Attach needs the settings that consul/api's NewClient has filled in, so call it after that")
+	}
+	if err := n.add(cluster, Cluster{config, serviceAuthMethod, taskAuthMethod}); err != nil {
+		return err
+	}
+	config.HttpClient.Transport = n.Transport(cluster, config.HttpClient.Transport)
+	return nil
+}
+
+func (n *Node) add(name string, cluster Cluster) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err := n.tokens.AddCluster(name, cluster.Config); err != nil {
+		return err
+	}
+	n.clusters[name] = cluster
+	return nil
 }
 
 // Transport returns what to put under Nomad's Consul client for a cluster, in the
@@ -82,41 +120,54 @@ func Open(config Config) (*Node, error) {
 // for that name, and repeats the registration when that token is replaced.
 // Without it, a service's health in the catalog freezes once its first token is gone.
 func (n *Node) Transport(cluster string, next http.RoundTripper) http.RoundTripper {
-	return n.tokens.Transport(consultoken.TransportConfig{Cluster: cluster, Next: cmp.Or(next, http.DefaultTransport), Allocation: InstanceAllocation})
+	return &transport.Transport{Tokens: n.tokens, Cluster: cluster, Next: cmp.Or(next, http.DefaultTransport)}
 }
 
-// Manager returns the manager of the node's tokens, for a program such as the
-// proxy, which answers Nomad's own calls to Consul.
+// Manager returns the manager of the node's tokens.
 func (n *Node) Manager() *consultoken.Manager { return n.tokens }
 
 // Allocations returns the IDs of the allocations that have tokens or unfinished
 // clean-up, sorted.
-func (n *Node) Allocations() []string { return n.tokens.Allocations() }
+func (n *Node) Allocations() (allocIDs []string) {
+	for _, status := range n.tokens.Statuses() {
+		allocIDs = append(allocIDs, status.ID)
+	}
+	return allocIDs
+}
+
+// End cleans up after an allocation that has ended and has no [Hook], from what the
+// ledger knows of it. It waits until ctx ends; see [consultoken.ErrCleanUpPending].
+func (n *Node) End(ctx context.Context, allocID string) error {
+	return n.tokens.Want(allocID, consultoken.End{})(ctx)
+}
 
 // Tokens returns the tokens that are held for an allocation, oldest first.
-func (n *Node) Tokens(allocID string) []consultoken.Token { return n.tokens.Held(allocID) }
-
-// End cleans up after an allocation that has ended and will get no [Hook], from
-// what the ledger knows of it. It waits until ctx ends; see [consultoken.ErrOwed].
-func (n *Node) End(ctx context.Context, allocID string) error { return n.tokens.End(ctx, allocID) }
+func (n *Node) Tokens(allocID string) []consultoken.Token { return n.tokens.Tokens(allocID) }
 
 // Drain waits until all clean-up has finished, or ctx ends.
 func (n *Node) Drain(ctx context.Context) error { return n.tokens.Drain(ctx) }
 
 // Close stops all work and keeps all tokens. Call it after the hooks' Shutdown.
-func (n *Node) Close() error { return n.tokens.Close() }
+func (n *Node) Close() error {
+	if n == nil {
+		return nil
+	}
+	n.unclaimed.stop()
+	return n.tokens.Close()
+}
 
 func (n *Node) spec(login Login, alloc *api.Allocation, node *api.Node) consultoken.Spec {
+	n.mu.Lock()
 	cluster := n.clusters[login.Cluster]
-	where := placeOf(node, login.Cluster, login.Namespace)
+	n.mu.Unlock()
+	where := tenancyOf(node, login.Cluster, login.Namespace)
 	spec := consultoken.Spec{
 		Key:        login.Key(),
 		AuthMethod: cmp.Or(cluster.TaskAuthMethod, DefaultAuthMethod),
 		Partition:  where.Partition,
 		Namespace:  where.Namespace,
 		Node:       where.Node,
-		Instance:   login.Instance,
-		Port:       login.Port,
+		Instance:   consultoken.Instance{ID: login.Instance, Port: login.Port, ForTask: login.ForTask},
 		Stamp:      consultoken.Stamp{AllocID: alloc.ID, NodeID: cmp.Or(alloc.NodeID, node.ID), JobID: alloc.JobID, Namespace: alloc.Namespace},
 	}
 	if spec.Service {
@@ -128,14 +179,14 @@ func (n *Node) spec(login Login, alloc *api.Allocation, node *api.Node) consulto
 	return spec
 }
 
-// placeOf reads what Nomad has found out about a cluster's agent on this node.
-func placeOf(node *api.Node, cluster, namespace string) consulhttp.Tenancy {
-	place := consulhttp.Tenancy{Cluster: cluster, Namespace: namespace}
+// tenancyOf reads what Nomad has found out about a cluster's agent on this node.
+func tenancyOf(node *api.Node, cluster, namespace string) consulhttp.Tenancy {
+	tenancy := consulhttp.Tenancy{Cluster: cluster, Namespace: namespace}
 	if cluster == consultoken.DefaultCluster {
-		place.Partition, place.Node = node.Attributes["consul.partition"], node.Attributes["unique.consul.name"]
+		tenancy.Partition, tenancy.Node = node.Attributes["consul.partition"], node.Attributes["unique.consul.name"]
 	} else {
-		place.Partition = cmp.Or(node.Attributes["consul."+cluster+".partition"], node.Attributes["consul.partition"])
-		place.Node = node.Attributes["unique.consul."+cluster+".name"]
+		tenancy.Partition = cmp.Or(node.Attributes["consul."+cluster+".partition"], node.Attributes["consul.partition"])
+		tenancy.Node = node.Attributes["unique.consul."+cluster+".name"]
 	}
-	return place
+	return tenancy
 }

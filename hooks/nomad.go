@@ -1,8 +1,11 @@
 package hooks
 
 import (
+	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"reflect"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -11,43 +14,92 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
+// NomadTokens is how a Nomad client keeps an allocation's tokens: by cluster, and
+// then by consul_<cluster>/<task> for a task, or by identity name for a service.
+type NomadTokens = map[string]map[string]*consulapi.ACLToken
+
+// Resources is where the hooks of one allocation in a Nomad client share its tokens.
+type Resources interface {
+	GetConsulTokens() NomadTokens
+	SetConsulTokens(NomadTokens)
+}
+
 // NomadConfig is what a Nomad client has at hand when it builds an allocation's hooks.
 type NomadConfig struct {
 	// Alloc and Node are of Nomad's own types, and are converted through JSON.
 	Alloc, Node any
 	// Signer is usually [widmgr.NomadSigner] around the client's signer.
 	Signer widmgr.Signer
-	// SetTokens receives a fresh map each time, in the shape of [NomadTokens]. It is
-	// also called in the background, so it must not change a map that Nomad is reading.
-	SetTokens func(map[string]map[string]*consulapi.ACLToken)
+	// Resources gets the tokens during Prerun. It gets later ones only if it has
+	// shown then that it does not write to the map which its readers hold.
+	Resources Resources
+	// SetTokens is for a host that has no Resources. It is also called in the background,
+	// so it must be safe for concurrent use. Nomad's own setter is not.
+	SetTokens func(NomadTokens)
 }
 
 // NomadHook has the methods that a Nomad client (1.10 and later) finds by type
 // assertion. E is the client's task environment, and U its update request, which
 // has a field Alloc. Both are pointer types.
-type NomadHook[E, U any] struct{ hook *Hook }
+type NomadHook[E, U any] struct{ hook lifeCycle }
+
+type lifeCycle interface {
+	Prerun() error
+	Update(*api.Allocation) error
+	PreKill()
+	Postrun() error
+	Shutdown()
+}
+
+type doNothing struct{}
+
+func (doNothing) Prerun() error                { return nil }
+func (doNothing) Update(*api.Allocation) error { return nil }
+func (doNothing) PreKill()                     {}
+func (doNothing) Postrun() error               { return nil }
+func (doNothing) Shutdown()                    {}
 
 // NewNomadHook returns the hook that takes the place of Nomad's own Consul hook.
+// With a nil node, the hook does nothing.
 func NewNomadHook[E, U any](node *Node, config NomadConfig) (*NomadHook[E, U], error) {
+	if node == nil {
+		return &NomadHook[E, U]{doNothing{}}, nil
+	}
+	set := config.SetTokens
+	if config.Resources != nil {
+		set = setterOf(config.Resources)
+	}
+	if set == nil {
+		return nil, errors.New("a Consul hook needs Resources, to hand its tokens to")
+	}
 	// Templates, script checks and sidecars keep the token that they started with.
-	converted := HookConfig{Signer: config.Signer, KeepReplaced: true}
-	if err := fromNomad(config.Alloc, &converted.Alloc); err != nil {
+	converted := HookConfig{Signer: config.Signer, KeepReplaced: true, Publish: func(tokens []consultoken.Token) error {
+		set(nomadTokens(tokens))
+		return nil
+	}}
+	if err := cmp.Or(fromNomad(config.Alloc, &converted.Alloc), fromNomad(config.Node, &converted.Node)); err != nil {
 		return nil, err
-	}
-	if err := fromNomad(config.Node, &converted.Node); err != nil {
-		return nil, err
-	}
-	if config.SetTokens != nil {
-		converted.Publish = func(tokens []consultoken.Token) error {
-			config.SetTokens(NomadTokens(tokens))
-			return nil
-		}
 	}
 	hook, err := node.NewHook(converted)
 	if err != nil {
 		return nil, err
 	}
 	return &NomadHook[E, U]{hook}, nil
+}
+
+// setterOf returns a setter that cannot crash the client. Nomad's own writes to the map that
+// its getter hands out, which is safe only in the first call: no other hook reads it before
+// Prerun has returned. If the getter gives another map after that call, later ones are safe too.
+func setterOf(resources Resources) func(NomadTokens) {
+	unsafe := false
+	return func(tokens NomadTokens) {
+		if unsafe {
+			return
+		}
+		before := resources.GetConsulTokens()
+		resources.SetConsulTokens(tokens)
+		unsafe = reflect.ValueOf(before).UnsafePointer() == reflect.ValueOf(resources.GetConsulTokens()).UnsafePointer()
+	}
 }
 
 // Name returns the name of the hook that this one replaces.
@@ -73,7 +125,7 @@ func (h *NomadHook[E, U]) PreKill() { h.hook.PreKill() }
 func (h *NomadHook[E, U]) Postrun() error { return h.hook.Postrun() }
 
 // Destroy is [Hook.Destroy].
-func (h *NomadHook[E, U]) Destroy() error { return h.hook.Destroy() }
+func (h *NomadHook[E, U]) Destroy() error { return h.hook.Postrun() }
 
 // Shutdown is [Hook.Shutdown].
 func (h *NomadHook[E, U]) Shutdown() { h.hook.Shutdown() }
@@ -89,12 +141,8 @@ func fromNomad(from, to any) error {
 	return nil
 }
 
-// NomadTokens arranges tokens as a Nomad client looks them up: by cluster, and
-// then by consul_<cluster>/<task> for a task, or by identity name for a service.
-// A group service is also found under its identity name with its name and port
-// label interpolated, which is what registration asks for.
-func NomadTokens(tokens []consultoken.Token) map[string]map[string]*consulapi.ACLToken {
-	byCluster := map[string]map[string]*consulapi.ACLToken{}
+func nomadTokens(tokens []consultoken.Token) NomadTokens {
+	byCluster := NomadTokens{}
 	for _, token := range tokens {
 		key := token.Spec.Key
 		if byCluster[key.Cluster] == nil {
@@ -114,12 +162,16 @@ func NomadTokens(tokens []consultoken.Token) map[string]map[string]*consulapi.AC
 	return byCluster
 }
 
+// lookupNames gives a group service a second name, with its name and port label
+// interpolated, since that is the one that its registration asks for.
 func lookupNames(spec consultoken.Spec) []string {
 	switch {
 	case !spec.Service:
 		return []string{spec.Identity + "/" + spec.Task}
 	case spec.Task != "":
 		return []string{spec.Identity}
+	case spec.ForTask != "":
+		return []string{spec.Identity, "consul-service_" + spec.ForTask + "-" + spec.Name + "-" + spec.Port}
 	}
 	return []string{spec.Identity, "consul-service_" + spec.Name + "-" + spec.Port}
 }

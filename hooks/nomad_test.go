@@ -42,7 +42,7 @@ func TestOfTwoServicesWithOneIdentityNameNomadFindsTheLaterOnesToken(t *testing.
 	t.Parallel()
 	r := newRig(t, rigOptions{})
 	w := r.start(testutil.Group([]*api.Service{{Name: "api", PortLabel: "admin-http"}, {Name: "api-admin", PortLabel: "http"}}))
-	found := hooks.NomadTokens(w.published[0])["default"]["consul-service_api-admin-http"]
+	found := hooks.TokensForNomad(w.published[0])["default"]["consul-service_api-admin-http"]
 	must.Eq(t, w.accessors()["service api-admin"], found.AccessorID)
 	w.end()
 }

@@ -94,7 +94,7 @@ func (s *clientSigner) SignIdentities(minIndex uint64, requests []*WorkloadIdent
 	return signed, err
 }
 
-// build says whether the client was built with the hook's transport.
+// build says whether the client calls Attach and gives the hook its stock resources, or only gives it a setter.
 type build string
 
 const (
@@ -124,7 +124,11 @@ func (c *nomadClient) connect() {
 	c.agent, err = consulapi.NewClient(&config)
 	must.NoError(c.t, err)
 	if c.build == withTransport {
-		config.HttpClient.Transport = c.node.Transport("default", config.HttpClient.Transport)
+		clusters := c.config.Clusters
+		c.config.Clusters = nil
+		c.restart()
+		c.config.Clusters = clusters
+		must.NoError(c.t, c.node.Attach("default", &config, "", ""))
 	}
 }
 
@@ -192,9 +196,35 @@ type allocRunner struct {
 	services []wantedService
 	// first is the map as it was when the tasks started. Templates, script checks and sidecars keep those tokens.
 	first tokenMap
+	hookResources
+}
 
+// hookResources hands its map to readers that hold no lock, and writes to that same map.
+type hookResources struct {
 	mu     sync.Mutex
 	tokens tokenMap
+	// clonesMap is a build that has mended that.
+	clonesMap bool
+}
+
+// SetConsulTokens merges, so a key never goes.
+func (r *hookResources) SetConsulTokens(tokens tokenMap) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.clonesMap {
+		r.tokens = maps.Clone(r.tokens)
+	}
+	for cluster, byKey := range tokens {
+		merged := maps.Collect(maps.All(r.tokens[cluster]))
+		maps.Copy(merged, byKey)
+		r.tokens[cluster] = merged
+	}
+}
+
+func (r *hookResources) GetConsulTokens() tokenMap {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.tokens
 }
 
 type wantedService struct {
@@ -210,7 +240,7 @@ func (c *nomadClient) run(group *api.TaskGroup) *allocRunner {
 	must.NoError(c.t, c.signer.Admit(a.alloc))
 	c.runners = append(c.runners, a)
 	a.prerun()
-	a.first = a.published()
+	a.first = maps.Clone(a.GetConsulTokens())
 	for _, id := range a.instances() {
 		a.awaitHealth(id, consulapi.HealthPassing)
 	}
@@ -220,39 +250,21 @@ func (c *nomadClient) run(group *api.TaskGroup) *allocRunner {
 func (a *allocRunner) prerun() {
 	a.t.Helper()
 	a.tokens = tokenMap{}
-	hook, err := hooks.NewNomadHook[*TaskEnv, *RunnerUpdateRequest](a.node, hooks.NomadConfig{
+	config := hooks.NomadConfig{
 		Alloc:     clientAlloc(a.alloc),
 		Node:      &ClientNode{ID: a.host.ID, SecretID: "the node's secret", Datacenter: "dc1"},
 		Signer:    widmgr.NomadSigner(a.client.servers.SignIdentities),
-		SetTokens: a.setTokens,
-	})
+		Resources: &a.hookResources,
+	}
+	if a.clonesMap = a.client.build == withoutTransport; a.clonesMap {
+		config.Resources, config.SetTokens = nil, a.SetConsulTokens
+	}
+	hook, err := hooks.NewNomadHook[*TaskEnv, *RunnerUpdateRequest](a.node, config)
 	must.NoError(a.t, err)
 	a.hook = hook
 	a.t.Cleanup(hook.Shutdown)
 	must.NoError(a.t, a.hook.(interface{ Prerun(*TaskEnv) error }).Prerun(&TaskEnv{}), must.Sprint("Nomad would kill the tasks"))
 	a.register()
-}
-
-// setTokens merges, so a key never goes. It copies the map, as a build has to make it do.
-func (a *allocRunner) setTokens(tokens tokenMap) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	merged := tokenMap{}
-	for _, from := range []tokenMap{a.tokens, tokens} {
-		for cluster, byKey := range from {
-			if merged[cluster] == nil {
-				merged[cluster] = map[string]*consulapi.ACLToken{}
-			}
-			maps.Copy(merged[cluster], byKey)
-		}
-	}
-	a.tokens = merged
-}
-
-func (a *allocRunner) published() tokenMap {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.tokens
 }
 
 // register works out the allocation's services and their tokens as Nomad does, and syncs.
@@ -281,7 +293,11 @@ func (a *allocRunner) servicesOf(owner, taskPrefix string, services []*api.Servi
 	byName := map[string]string{}
 	for _, service := range services {
 		name, port := expand(service.Name), expand(service.PortLabel)
-		token := a.published()["default"]["consul-service_"+taskPrefix+name+"-"+port]
+		forTask := taskPrefix
+		if taskPrefix == "" && service.TaskName != "" {
+			forTask = service.TaskName + "-"
+		}
+		token := a.GetConsulTokens()["default"]["consul-service_"+forTask+name+"-"+port]
 		// A task's service finds no token if its name is interpolated.
 		if token != nil && (taskPrefix == "" || name == service.Name) {
 			byName[name] = token.SecretID

@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/services"
 	"github.com/consulhook/consulhook/taskenv"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -24,6 +25,8 @@ type Login struct {
 	// label of its port. Both are empty for a task.
 	Instance string
 	Port     string
+	// ForTask is the task that a group service names, if any.
+	ForTask string
 	// Variables are those that the name depends on, directly or through others.
 	Variables []string
 }
@@ -110,15 +113,15 @@ type planner struct {
 }
 
 func (p *planner) add(s scope) error {
-	env, services := p.env, s.services()
-	if s.task != nil && len(services) > 0 {
+	env, declared := p.env, s.services()
+	if s.task != nil && len(declared) > 0 {
 		var err error
 		if env, err = p.env.WithTask(s.task); err != nil {
 			return err
 		}
 	}
 	templates := envTemplatesOf(s.task, p.job.budget)
-	for _, service := range services {
+	for _, service := range declared {
 		if err := cmp.Or(p.addService(s, service, env, templates), p.job.Err()); err != nil {
 			return err
 		}
@@ -147,13 +150,15 @@ func (p *planner) addService(s scope, service *api.Service, env taskenv.Env, tem
 	owner := "group-" + *s.group.Name
 	if s.task != nil {
 		login.Task, owner = s.task.Name, s.task.Name
+	} else {
+		login.ForTask = service.TaskName
 	}
 	if !p.accepts(login, s, env) {
 		return nil
 	}
 	trace := env.Trace(service.Name)
 	login.Variables = trace.Variables
-	login.Instance = instancePrefix(p.allocID) + strings.Join([]string{owner, handle.Name, port}, "-")
+	login.Instance = services.Prefix(p.allocID) + strings.Join([]string{owner, handle.Name, port}, "-")
 	p.addLogin(login)
 	p.warn(nameWarnings(login, trace, templates))
 	return nil

@@ -228,7 +228,7 @@ func (g *game) registerServices(p *player) {
 	for _, token := range g.keptBy(p) {
 		if token.Spec.Service {
 			// It may fail, as Nomad's may.
-			_ = client.Agent().ServiceRegisterOpts(&consulapi.AgentServiceRegistration{ID: token.Spec.Instance, Name: token.Spec.Name},
+			_ = client.Agent().ServiceRegisterOpts(&consulapi.AgentServiceRegistration{ID: token.Spec.ID, Name: token.Spec.Name},
 				consulapi.ServiceRegisterOpts{Token: token.Secret.Reveal()})
 		}
 	}
@@ -292,14 +292,9 @@ func (g *game) published(p *player, tokens []consultoken.Token) {
 	p.kept = now
 }
 
-// onDisk looks twice, since another commit may move the record during one read.
 func (g *game) onDisk(token consultoken.Token) bool {
-	for range 2 {
-		if ledger, _ := os.ReadFile(g.setup.LedgerPath); bytes.Contains(ledger, []byte(token.Secret.Reveal())) {
-			return true
-		}
-	}
-	return false
+	record, _ := os.ReadFile(filepath.Join(g.setup.LedgerPath, token.Spec.Stamp.AllocID+".json"))
+	return bytes.Contains(record, []byte(token.Secret.Reveal()))
 }
 
 // RoundTrip sees all that the node sends and hears.
@@ -347,7 +342,7 @@ func (g *game) awaitAllWantedTokens() {
 			}
 			for _, token := range tokens {
 				var secret string
-				g.locked(func() { secret = g.registeredWith[token.Spec.Instance] })
+				g.locked(func() { secret = g.registeredWith[token.Spec.ID] })
 				if p.running && secret != "" && secret != token.Secret.Reveal() {
 					return fmt.Errorf("%s is not registered with its current token", token.Spec.Key)
 				}

@@ -1,15 +1,12 @@
 package hooks_test
 
 import (
-	"encoding/json"
-	"net/http"
 	"slices"
 	"testing"
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
-	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -18,20 +15,7 @@ import (
 
 var registrations = testutil.Match{Path: "/v1/agent/service/register"}
 
-// shortLived makes new tokens claim a life shorter than any that Consul allows.
-// They really end only when the hook logs them out.
-func shortLived(t *testing.T) testutil.Fault {
-	return testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
-		var token consulapi.ACLToken
-		if json.Unmarshal([]byte(reply.Body), &token) != nil {
-			return
-		}
-		token.ExpirationTime = new(token.CreateTime.Add(4 * time.Second))
-		body, err := json.Marshal(token)
-		test.NoError(t, err)
-		reply.Body = string(body)
-	})
-}
+var shortLived = testutil.ShortLived(4 * time.Second)
 
 // firstToken returns the oldest token that the node holds under a label.
 func (a *allocRunner) firstToken(label string) consultoken.Token {
@@ -76,7 +60,7 @@ func TestAServiceThatDiesAfterItsTokenWasDeletedIsCriticalInTheCatalog(t *testin
 func TestAServiceThatDiesAfterItsTokenExpiredIsCriticalInTheCatalog(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, rigOptions{})
-	r.proxy.Inject(once(logins), shortLived(t))
+	r.proxy.Inject(once(logins), shortLived)
 	replacements, registered := logins, make(chan struct{})
 	replacements.Skip = 1
 	r.proxy.Inject(replacements, testutil.Hold(registered))
@@ -96,7 +80,7 @@ func TestAReplacedTokenThatNomadMayStillUseStaysUntilItExpiresOrTheAllocationEnd
 		t.Run(string(build), func(t *testing.T) {
 			t.Parallel()
 			r := newRig(t, rigOptions{})
-			r.proxy.Inject(logins, shortLived(t))
+			r.proxy.Inject(logins, shortLived)
 			c := r.link(build)
 			a := c.run(shop())
 			r.awaitEvent(succeeded(consultoken.EventReplacement))
@@ -167,5 +151,17 @@ func TestARegistrationThatConsulRefusesWithItsOwnTokenGoesAsNomadSentIt(t *testi
 	a := r.link(withTransport).run(testutil.Group(nil, testutil.Task("App", "${NOMAD_TASK_NAME}")))
 	refusal := r.awaitEvent(failed(consultoken.EventRegistration))
 	must.Eq(t, consultoken.CausePermissionDenied, consultoken.Classify(refusal.Err))
+	a.stop()
+}
+
+// The routine check comes after 5 minutes, which is longer than any wait of a test.
+func TestWithDefaultSettingsTheCatalogFollowsAServiceThatDiesBeforeItsDeletedTokenIsReplaced(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	a := r.link(withTransport).run(testutil.Group(testutil.Services("web")))
+	r.deleteFromConsul(a.firstToken("service web"))
+	a.report(a.instances()[0], "alive", consulapi.HealthCritical)
+	a.awaitHealth(a.instances()[0], consulapi.HealthCritical)
+	must.Len(t, 1, r.events.that(succeeded(consultoken.EventReplacement)))
 	a.stop()
 }

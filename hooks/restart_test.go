@@ -66,7 +66,7 @@ func TestAWipedNodeLeavesStampedStrays(t *testing.T) {
 	w := r.start(shop())
 	w.Shutdown()
 	must.NoError(t, r.node.Close())
-	must.NoError(t, os.Remove(r.config.LedgerPath))
+	must.NoError(t, os.RemoveAll(r.config.LedgerPath))
 	r.restart()
 	must.SliceEmpty(t, r.node.Allocations())
 

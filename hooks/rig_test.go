@@ -337,10 +337,10 @@ func (w *workload) register(names ...string) {
 			continue
 		}
 		must.NoError(w.t, w.consul.Client.Agent().ServiceRegisterOpts(&consulapi.AgentServiceRegistration{
-			ID: token.Spec.Instance, Name: token.Spec.Name,
+			ID: token.Spec.ID, Name: token.Spec.Name,
 			Check: &consulapi.AgentServiceCheck{CheckID: "_nomad-check-" + token.AccessorID, TTL: "1h"},
 		}, consulapi.ServiceRegisterOpts{Token: token.Secret.Reveal()}))
-		w.awaitInstance(token.Spec.Instance)
+		w.awaitInstance(token.Spec.ID)
 	}
 }
 

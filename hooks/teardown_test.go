@@ -59,7 +59,7 @@ func TestATokenDeletedBeforeTheJobStopsLeavesNoGhost(t *testing.T) {
 		w.register()
 		w.deleteToken("service web")
 		if nomadGoesFirst {
-			must.NoError(t, r.consul.Client.Agent().ServiceDeregister(w.tokens()["service web"].Spec.Instance))
+			must.NoError(t, r.consul.Client.Agent().ServiceDeregister(w.tokens()["service web"].Spec.ID))
 		}
 		w.end()
 		r.proxy.Inject(testutil.Match{}, testutil.NewerConsul())
@@ -107,7 +107,7 @@ service "guarded" { policy = "read" }`)
 	must.NoError(t, w.Postrun())
 	r.drain()
 	must.SliceEmpty(t, w.inConsul())
-	must.Eq(t, []string{w.tokens()["service guarded"].Spec.Instance}, r.consul.InstancesOf(t, w.alloc.ID))
+	must.Eq(t, []string{w.tokens()["service guarded"].Spec.ID}, r.consul.InstancesOf(t, w.alloc.ID))
 	must.ErrorContains(t, r.awaitEvent(failed(consultoken.EventRemoval)).Err, "needs service:write and node:read")
 }
 
@@ -131,8 +131,20 @@ func TestRevokeLeavesServicesAlone(t *testing.T) {
 	r := newRig(t, rigOptions{})
 	w := r.start(shop())
 	w.register()
-	must.NoError(t, w.Revoke())
-	r.drain()
+	must.NoError(t, r.node.Manager().Want(w.alloc.ID, consultoken.Revoke{})(t.Context()))
 	must.SliceEmpty(t, w.inConsul())
 	must.Len(t, 2, r.consul.InstancesOf(t, w.alloc.ID))
+}
+
+func TestAnUnrelatedServiceThatTheAgentsTokenCannotSeeGivesNoWarning(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, rigOptions{})
+	r.host.Attributes["unique.consul.name"] = r.consul.NodeName
+	r.config.Clusters["default"].Config.Token = r.consul.NewToken(t, leastPrivilege+"\n"+`service "hidden" { policy = "deny" }`)
+	r.restart()
+	must.NoError(t, r.consul.Client.Agent().ServiceRegister(&consulapi.AgentServiceRegistration{Name: "hidden"}))
+	w := r.start(shop())
+	w.register()
+	w.end()
+	must.SliceEmpty(t, r.events.that(failed(consultoken.EventRemoval)))
 }

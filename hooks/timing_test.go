@@ -62,7 +62,7 @@ func TestPreKillEndsPrerunAtOnce(t *testing.T) {
 		time.Sleep(time.Second)
 		killed := time.Now()
 		hook.PreKill()
-		must.ErrorIs(t, <-result, hooks.ErrStopped)
+		must.ErrorIs(t, <-result, consultoken.ErrStopped)
 		must.Less(t, time.Second, time.Since(killed))
 	})
 }
@@ -179,7 +179,7 @@ func TestAClusterRemovedFromTheSettingsWarnsRarelyAndIsForgottenWhenItsTokensExp
 
 		time.Sleep(10 * time.Minute)
 		must.Eq(t, 1, warnings())
-		must.Eq(t, 3, n.Manager().Totals().Owed)
+		must.Len(t, 3, n.Manager().Statuses()[0].Tokens)
 		time.Sleep(24 * time.Hour)
 		must.Between(t, 2, warnings(), 5)
 		must.NoError(t, n.Close())

@@ -88,9 +88,9 @@ func TestAServiceAddedOrRenamedInPlaceGetsATokenAndTheDroppedOneGoesAfterIt(t *t
 	w = w.restarted()
 	must.NoError(t, w.Prerun())
 	must.NoError(t, r.usable(old))
-	must.NoError(t, r.consul.Client.Agent().ServiceDeregister(old.Spec.Instance))
+	must.NoError(t, r.consul.Client.Agent().ServiceDeregister(old.Spec.ID))
 	w.awaitTokens(append([]string{"service new"}, shopTokens...)...)
-	must.SliceNotContains(t, r.consul.InstancesOf(t, w.alloc.ID), old.Spec.Instance)
+	must.SliceNotContains(t, r.consul.InstancesOf(t, w.alloc.ID), old.Spec.ID)
 	w.end()
 }
 
@@ -123,7 +123,7 @@ func TestADroppedServiceWhoseTokenWasReplacedLeavesNoGhost(t *testing.T) {
 	r := newRig(t, rigOptions{checkEvery: 50 * time.Millisecond})
 	w := r.start(shop("old"))
 	w.register("old")
-	instance := w.tokens()["service old"].Spec.Instance
+	instance := w.tokens()["service old"].Spec.ID
 	w.deleteToken("service old")
 	w.awaitTokens(append([]string{"service old"}, shopTokens...)...)
 
@@ -151,7 +151,7 @@ func TestAServiceThatTheAgentsTokenCannotSeeIsNotTakenForGone(t *testing.T) {
 	r.drain()
 	must.SliceEmpty(t, w.inConsul())
 	failures := r.events.that(failed(consultoken.EventRemoval))
-	must.ErrorContains(t, failures[len(failures)-1].Err, "hides all or part of it from the agent's token")
+	must.ErrorContains(t, failures[len(failures)-1].Err, "hides it from the agent's token")
 }
 
 func TestARefusedNameInAnUpdateHoldsUpNoOther(t *testing.T) {

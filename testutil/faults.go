@@ -1,11 +1,14 @@
 package testutil
 
 import (
+	"encoding/json"
 	"io"
 	"maps"
 	"net/http"
 	"net/http/httptest"
 	"time"
+
+	"github.com/hashicorp/consul/api"
 )
 
 // Delay passes a request on after a wait.
@@ -71,6 +74,19 @@ func Rewrite(edit func(r *http.Request, reply *Reply)) Fault {
 		w.Header().Del("Content-Length")
 		Answer(reply.Status, reply.Body)(w, r, next)
 	}
+}
+
+// ShortLived makes a login's token claim a life that can be shorter than any that
+// Consul allows. The token really ends only when it is logged out.
+func ShortLived(ttl time.Duration) Fault {
+	return Rewrite(func(_ *http.Request, reply *Reply) {
+		var token api.ACLToken
+		if json.Unmarshal([]byte(reply.Body), &token) == nil {
+			token.ExpirationTime = new(token.CreateTime.Add(ttl))
+			body, _ := json.Marshal(token) // It came from JSON.
+			reply.Body = string(body)
+		}
+	})
 }
 
 func hangUp(w http.ResponseWriter) {

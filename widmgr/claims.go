@@ -37,7 +37,7 @@ func ClaimsOf(alloc *api.Allocation, handles []Handle, issued time.Time) ([]Clai
 	for i, handle := range handles {
 		d, found := declared[writtenHandle{handle.Kind, handle.Identity, handle.Workload}]
 		if !found {
-			return nil, &rejectionError{handle: handle, reason: "identity not found"}
+			return nil, &RejectionError{handle: handle, reason: "identity not found"}
 		}
 		claims[i] = d.claimsFor(handle, issued)
 	}

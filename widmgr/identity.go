@@ -89,15 +89,15 @@ type Signer interface {
 // ErrRefused marks a signing error that trying again will not cure.
 var ErrRefused = errors.New("signing was refused")
 
-// rejectionError says why one identity was not signed. It is an [ErrRefused].
-type rejectionError struct {
+// RejectionError says why one identity was not signed. It is an [ErrRefused].
+type RejectionError struct {
 	handle Handle
 	reason string
 }
 
-func (e *rejectionError) Error() string {
+func (e *RejectionError) Error() string {
 	return fmt.Sprintf("the signer rejected identity %q of %s %q: %s", e.handle.Identity, e.handle.Kind, e.handle.Workload, e.reason)
 }
 
 // Unwrap returns [ErrRefused].
-func (*rejectionError) Unwrap() error { return ErrRefused }
+func (*RejectionError) Unwrap() error { return ErrRefused }

@@ -88,9 +88,9 @@ func (s *LocalSigner) SignAt(ctx context.Context, req Request, issued time.Time)
 		d, found := declared[writtenHandle{handle.Kind, handle.Identity, handle.Workload}]
 		switch {
 		case !known:
-			rejections = append(rejections, &rejectionError{handle: handle, reason: "allocation not found"})
+			rejections = append(rejections, &RejectionError{handle: handle, reason: "allocation not found"})
 		case !found:
-			rejections = append(rejections, &rejectionError{handle: handle, reason: "identity not found"})
+			rejections = append(rejections, &RejectionError{handle: handle, reason: "identity not found"})
 		default:
 			claims := d.claimsFor(handle, issued)
 			compact, err := jwt.Signed(s.signer).Claims(claims).Serialize()

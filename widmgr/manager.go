@@ -190,13 +190,13 @@ func (m *Manager) sign(b *batch) {
 func (b *batch) failure(handle Handle) error {
 	if joined, ok := b.err.(interface{ Unwrap() []error }); ok {
 		for _, err := range joined.Unwrap() {
-			if rejected, ok := errors.AsType[*rejectionError](err); ok && rejected.handle == handle {
+			if rejected, ok := errors.AsType[*RejectionError](err); ok && rejected.handle == handle {
 				return rejected
 			}
 		}
 	}
 	if b.err == nil {
-		return &rejectionError{handle: handle, reason: "its reply leaves the identity out"}
+		return &RejectionError{handle: handle, reason: "its reply leaves the identity out"}
 	}
 	return b.err
 }

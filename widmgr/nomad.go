@@ -32,7 +32,7 @@ func (sign nomadSigner[R, S]) Sign(ctx context.Context, req Request) ([]Identity
 		case len(req.Handles) == 0 || !strings.Contains(err.Error(), "rejected"):
 			return identities, errors.Join(append(failures, err)...)
 		case half == 0:
-			failures = append(failures, &rejectionError{handle: req.Handles[0], reason: err.Error()})
+			failures = append(failures, &RejectionError{handle: req.Handles[0], reason: err.Error()})
 		default:
 			batches = append(batches, req.Handles[:half], req.Handles[half:])
 		}

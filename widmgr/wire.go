@@ -59,7 +59,7 @@ func fromWire(signed, rejected []wireAnswer) ([]Identity, error) {
 	}
 	rejections := make([]error, len(rejected))
 	for i, a := range rejected {
-		rejections[i] = &rejectionError{handle: a.handle(), reason: a.Reason}
+		rejections[i] = &RejectionError{handle: a.handle(), reason: a.Reason}
 	}
 	return identities, errors.Join(rejections...)
 }

@@ -16,13 +16,15 @@ func TestLibraryImportsNothingOfTheCommand(t *testing.T) {
 	t.Parallel()
 	const ours = "github.com/consulhook/consulhook/"
 	var library []string
-	for _, name := range []string{"consultoken", "hooks", "taskenv", "widmgr", "internal/consulhttp", "internal/ledger", "internal/redact"} {
+	for _, name := range []string{"consultoken", "hooks", "taskenv", "widmgr", "internal/atomicfile", "internal/consulhttp", "internal/ledger", "internal/redact", "internal/services", "internal/transport"} {
 		library = append(library, ours+name)
 	}
 	allowed := []string{
 		"github.com/agext/levenshtein",
 		"github.com/cenkalti/backoff/v5",
 		"github.com/go-jose/go-jose/v4",
+		"github.com/gofrs/flock",
+		"github.com/google/renameio/v2",
 		"github.com/hashicorp/consul/api",
 		"github.com/hashicorp/go-hclog",
 		"github.com/hashicorp/go-msgpack/v2",

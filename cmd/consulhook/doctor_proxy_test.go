@@ -12,7 +12,7 @@ import (
 func TestDoctorBehindTheProxy(t *testing.T) {
 	t.Parallel()
 	// The proxy must not replace a deleted token before doctor has looked.
-	rig := startProxyRig(t, proxyRigOptions{args: []string{"--check-every=1h"}})
+	rig := startProxyRig(t, proxyRigOptions{defaultFlags: true})
 	cluster := &doctorCluster{consul: rig.consul, nomad: rig.nomad}
 	const web = `service { name = "web-${NOMAD_META_tier}" }`
 	job := doctorJob{group: web, task: "consul {}\n" + `service { name = "admin-${NOMAD_META_tier}" }`}

@@ -2,10 +2,8 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
-	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,7 +15,6 @@ import (
 
 	"github.com/hashicorp/consul/api"
 	nomad "github.com/hashicorp/nomad/api"
-	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/testutil"
@@ -102,14 +99,7 @@ func (task *execTask) startShortLived(t testing.TB, ttl time.Duration, fault tes
 	t.Helper()
 	first, later := execLogins, execLogins
 	first.Times, later.Skip = 1, 1
-	task.proxy.Inject(first, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
-		var token api.ACLToken
-		test.NoError(t, json.Unmarshal([]byte(reply.Body), &token))
-		token.ExpirationTime = new(token.CreateTime.Add(ttl))
-		body, err := json.Marshal(token)
-		test.NoError(t, err)
-		reply.Body = string(body)
-	}))
+	task.proxy.Inject(first, testutil.ShortLived(ttl))
 	task.proxy.Inject(later, fault)
 	run := task.start(t, args...)
 	execAwait(t, func() bool {

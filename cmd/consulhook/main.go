@@ -53,6 +53,7 @@ logs to stderr. It exits 0 when all is well, 1 on a failure, and 2 on wrong usag
 	root.InitDefaultHelpFlag()
 	root.SetHelpCommand(newHelpCommand())
 	root.PersistentFlags().Var(new(logLevel), logLevelFlag, "the lowest `level` to log: trace, debug, info, warn, error or off")
+	root.PersistentFlags().Var(new(logFormat("text")), logFormatFlag, "the `format` of the log: text, or json for a log shipper")
 	root.AddCommand(
 		newBootstrapCommand(),
 		newDoctorCommand(),

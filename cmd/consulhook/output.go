@@ -60,7 +60,24 @@ func printWarnings(cmd *cobra.Command, warnings []string) {
 	}
 }
 
-const logLevelFlag = "log-level"
+const (
+	logLevelFlag  = "log-level"
+	logFormatFlag = "log-format"
+)
+
+// logFormat is a flag value.
+type logFormat string
+
+func (f *logFormat) Type() string   { return "format" }
+func (f *logFormat) String() string { return string(*f) }
+
+func (f *logFormat) Set(name string) error {
+	if name != "text" && name != "json" {
+		return errors.New("use text or json")
+	}
+	*f = logFormat(name)
+	return nil
+}
 
 // logLevel is a flag value. Its zero value means info.
 type logLevel hclog.Level
@@ -83,9 +100,10 @@ func (l *logLevel) Set(name string) error {
 
 func newLogger(cmd *cobra.Command) hclog.Logger {
 	return hclog.New(&hclog.LoggerOptions{
-		Name:   "consulhook",
-		Level:  hclog.LevelFromString(cmd.Flag(logLevelFlag).Value.String()),
-		Output: cmd.ErrOrStderr(),
+		Name:       "consulhook",
+		Level:      hclog.LevelFromString(cmd.Flag(logLevelFlag).Value.String()),
+		Output:     cmd.ErrOrStderr(),
+		JSONFormat: cmd.Flag(logFormatFlag).Value.String() == "json",
 	})
 }
 

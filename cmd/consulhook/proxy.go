@@ -13,6 +13,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/fleet"
+	"github.com/consulhook/consulhook/internal/nodestatus"
 	"github.com/consulhook/consulhook/internal/proxy"
 	"github.com/consulhook/consulhook/internal/relay"
 	"github.com/consulhook/consulhook/internal/reload"
@@ -32,8 +33,8 @@ func newProxyCommand() *cobra.Command {
 		Use:   "proxy --listen HOST:PORT --nomad-data-dir DIR --state-dir DIR",
 		Short: "Manage the Consul tokens of an unmodified Nomad client",
 		Long: `Run a proxy between a Nomad client and its Consul agent. It retries Nomad's
-logins, replaces tokens that expire or are deleted, registers each service with
-its own token, and removes an allocation's services and tokens when it ends. It
+logins, replaces tokens that expire, keeps each service registered with a live
+token of its own, and removes an allocation's services and tokens when it ends. It
 forwards every other request unchanged.
 
 Run it on each client node, and put these lines in Nomad's consul block:
@@ -58,7 +59,8 @@ then closes no port.`,
 	flags.StringVar(&f.relay.Listen, "listen", "", "the `host:port` that Nomad's consul block points at (required)")
 	flags.StringVar(&f.relay.GRPC.Listen, "grpc-listen", "", "pass gRPC from this `host:port` on to CONSUL_GRPC_ADDR, for sidecars and gateways; Nomad's grpc_address points here")
 	flags.BoolVar(&f.relay.GRPC.PlainText, "grpc-plaintext", false, "serve --grpc-listen without TLS, even with --tls-cert")
-	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, the file that holds the tokens across restarts (required)")
+	flags.StringVar(&f.StateDir, "state-dir", "", "the `folder` for the ledger, which holds the tokens across restarts (required)")
+	flags.BoolVar(&f.SwapDeleted, "swap-deleted", false, "let the secret of a deleted token go on working through the proxy, as an expired one does")
 	flags.DurationVar(&f.Budget, "retry-for", consultoken.DefaultBudget, "how long to retry a login; Nomad's consul timeout must be longer")
 	flags.StringVar(&f.metricsAddr, "metrics-addr", "", "serve /metrics and /health on this `host:port`")
 	flags.BoolVar(&f.register, "register", true, "register the proxy in Consul as the service "+fleet.Service+", for status --all; turn off with --register=false")
@@ -119,6 +121,11 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, p.Close()) }()
+	if stopStatus, err := nodestatus.Serve(f.StateDir, p.Report); err != nil {
+		f.Logger.Warn("`consulhook status` cannot ask this proxy, and will read its ledger", "error", err)
+	} else {
+		defer stopStatus()
+	}
 	metricsAddr, stopMetrics, err := serveMetrics(f.metricsAddr, p.Metrics(), f.Logger)
 	if err != nil {
 		return err

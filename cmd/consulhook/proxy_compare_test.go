@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -45,11 +46,24 @@ var comparisons = []struct {
 		time.Sleep(settleTime)
 		return "the catalog says " + r.health(t, job.name+"-web")
 	}},
-	{"A template's token is deleted, then its key changes", "the file is updated", func(t testing.TB, r *proxyRig) string {
+	{"A task's leaked token is deleted", "its secret is dead", func(t testing.TB, r *proxyRig) string {
+		alloc := r.nomad.Run(t, newProxyJob().String())
+		defer r.nomad.Stop(t, alloc)
+		leaked := r.through(t, r.taskFile(alloc, "secrets/consul_token"))
+		r.deleteTokens(t, alloc.JobID)
+		for began := time.Now(); time.Since(began) < settleTime; time.Sleep(time.Second) {
+			if isAccepted(t, leaked) {
+				return "its secret still works"
+			}
+		}
+		return "its secret is dead"
+	}},
+	{"A template's token expires (`MaxTokenTTL`), then its key changes", "the file is updated", func(t testing.TB, r *proxyRig) string {
+		defer r.consul.EditAuthMethod(t, hooks.DefaultAuthMethod, func(method *consulapi.ACLAuthMethod) { method.MaxTokenTTL = time.Minute })()
 		job := newProxyJob().withTemplate(t, r)
 		alloc := r.nomad.Run(t, job.String())
 		defer r.nomad.Stop(t, alloc)
-		r.deleteTokens(t, job.name)
+		time.Sleep(time.Minute + settleTime)
 		// A read that is open already may still bring the first change.
 		for _, value := range []string{"second", "third"} {
 			r.setKey(t, job.name, value)
@@ -130,7 +144,8 @@ func (r *proxyRig) leftovers(t testing.TB, alloc *api.Allocation) string {
 // BenchmarkCompare prints what stock Nomad does under each fault, alone and behind the proxy.
 func BenchmarkCompare(b *testing.B) {
 	stock := startProxyRig(b, proxyRigOptions{stock: true})
-	proxied := startProxyRig(b, proxyRigOptions{args: []string{"--check-every=2s"}})
+	stock.address = stock.toConsul.Address
+	proxied := startProxyRig(b, proxyRigOptions{defaultFlags: true})
 	table := fmt.Sprintf("With Consul %s:\n\n| Fault | Stock Nomad | With consulhook |\n|---|---|---|\n", stock.consul.Version())
 	for _, c := range comparisons {
 		var alone string

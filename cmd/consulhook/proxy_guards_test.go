@@ -18,6 +18,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/transport"
 	"github.com/consulhook/consulhook/testutil"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -196,14 +197,16 @@ func proxyAddsNoToken(t *testing.T, r *proxyRig) {
 func proxyLimitsAReplacedSecret(t *testing.T, r *proxyRig) {
 	job := newProxyJob()
 	r.setKey(t, job.name, "private")
+	awaitExpiry := r.expireFirstToken(job.name)
 	alloc := r.nomad.Run(t, job.String())
-	first := r.secretOf(t, alloc, "task_"+job.name)
+	first := r.taskFile(alloc, "secrets/consul_token")
 	read := func(client *consulapi.Client) error {
 		_, _, err := client.KV().Get("default/"+job.name, nil)
 		return err
 	}
-	r.deleteTokens(t, job.name)
-	testutil.Eventually(t, func() error { return read(r.through(t, first)) })
+	awaitExpiry(t)
+	must.NoError(t, read(r.through(t, first)))
+	must.Positive(t, r.metric(t, `secrets_total{result="swapped"}`))
 	must.Error(t, read(r.consul.ClientWith(t, first)))
 	self, _, err := r.through(t, first).ACL().TokenReadSelf(nil)
 	must.NoError(t, err)
@@ -266,7 +269,7 @@ func (r *proxyRig) send(t *testing.T, method, path string, body []byte) (status 
 
 func proxyLimitsBodies(t *testing.T, r *proxyRig) {
 	for path, method := range map[string]string{"/v1/acl/login": http.MethodPost, "/v1/agent/service/register": http.MethodPut} {
-		status, answer := r.send(t, method, path, make([]byte, consultoken.MaxBodySize+1))
+		status, answer := r.send(t, method, path, make([]byte, transport.MaxBodySize+1))
 		must.Eq(t, http.StatusRequestEntityTooLarge, status)
 		must.StrContains(t, string(answer), "limit of 1048576 bytes")
 	}
@@ -274,5 +277,5 @@ func proxyLimitsBodies(t *testing.T, r *proxyRig) {
 
 func proxySaysItsBudget(t *testing.T, r *proxyRig) {
 	_, answer := r.send(t, http.MethodGet, consul.ProxyInfoPath, nil)
-	must.Eq(t, `{"budget_seconds":60}`+"\n", string(answer))
+	must.StrHasPrefix(t, `{"budget_seconds":60,`, string(answer))
 }

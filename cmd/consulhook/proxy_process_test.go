@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -36,10 +35,7 @@ func startLoneProxy(t testing.TB, program, consulAddress string, env ...string) 
 
 func TestProxyStartsBeforeNomadAndConsulAndTellsSystemd(t *testing.T) {
 	t.Parallel()
-	// Not t.TempDir: its long paths do not fit a socket's address.
-	dir, err := os.MkdirTemp("", "s")
-	must.NoError(t, err)
-	t.Cleanup(func() { must.NoError(t, os.RemoveAll(dir)) })
+	dir := shortTempDir(t)
 	systemd, err := net.ListenPacket("unixgram", filepath.Join(dir, "notify"))
 	must.NoError(t, err)
 	defer systemd.Close()

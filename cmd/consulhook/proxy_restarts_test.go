@@ -29,12 +29,14 @@ func (r *proxyRig) runInTurn(t *testing.T, cases []proxyCase) {
 func TestProxyRestarts(t *testing.T) {
 	t.Parallel()
 	startProxyRig(t, proxyRigOptions{}).runInTurn(t, []proxyCase{
-		{"a template's token is deleted, and the proxy is killed and started", proxyKeepsATemplateAcrossAKill},
+		{"a template's token expires, and the proxy is killed and started", proxyKeepsATemplateAcrossAKill},
 		{"a token is deleted while the proxy is down", proxyReplacesATokenAfterAKill},
-		{"Consul is down at teardown, and the proxy is killed", proxyPaysItsDebtAfterAKill},
+		{"Consul is down at teardown, and the proxy is killed", proxyLogsOutAfterAKill},
 		{"allocations end while the proxy is down", proxyCleansUpWhatEndedMeanwhile},
 		{"Nomad cannot be read after a restart", proxyKeepsTokensWithoutNomad},
-		{"Nomad cannot be read when an allocation ends", proxyLogsOutWithoutNomad},
+		{"Nomad cannot be read when an allocation ends, and the proxy is killed", proxyLogsOutWithoutNomad},
+		{"a deleted or logged-out secret stays dead", proxyKeepsARevokedSecretDead},
+		{"with --swap-deleted a deleted secret works again", proxySwapsADeletedSecretIfAsked},
 		{"Consul's address has a path", proxyServesAPathPrefix},
 		{"SIGTERM comes during a start", proxyFinishesAStartOnSIGTERM},
 		{"a new token never becomes readable", proxyGivesUpInItsBudget},
@@ -43,8 +45,9 @@ func TestProxyRestarts(t *testing.T) {
 
 func proxyKeepsATemplateAcrossAKill(t *testing.T, r *proxyRig) {
 	job := newProxyJob().withTemplate(t, r)
+	awaitExpiry := r.expireFirstToken(job.name)
 	alloc := r.nomad.Run(t, job.String())
-	r.deleteTokens(t, job.name)
+	awaitExpiry(t)
 	r.awaitRendered(t, alloc, "second")
 	r.startProxy(t)
 	r.awaitRendered(t, alloc, "third")
@@ -66,18 +69,18 @@ func proxyReplacesATokenAfterAKill(t *testing.T, r *proxyRig) {
 	r.stopAndLeaveNothing(t, alloc)
 }
 
-func proxyPaysItsDebtAfterAKill(t *testing.T, r *proxyRig) {
+func proxyLogsOutAfterAKill(t *testing.T, r *proxyRig) {
 	alloc := r.nomad.Run(t, newProxyJob("a", "b").String())
 	r.awaitInstances(t, alloc, 2)
 	r.toConsul.Down()
 	r.nomad.Stop(t, alloc)
-	awaitCount(t, 3, "logouts owed", func() float64 { return r.metric(t, "logouts_owed") })
+	awaitCount(t, 3, "pending logouts", func() float64 { return r.metric(t, "logouts_owed") })
 	must.Positive(t, r.metric(t, "oldest_owed_logout_age_seconds"))
 	r.startProxy(t)
 	must.Eq(t, 3, r.metric(t, "logouts_owed"))
 	r.toConsul.Up()
 	r.awaitNothingLeft(t, alloc)
-	awaitCount(t, 0, "logouts owed", func() float64 { return r.metric(t, "logouts_owed") })
+	awaitCount(t, 0, "pending logouts", func() float64 { return r.metric(t, "logouts_owed") })
 }
 
 func proxyCleansUpWhatEndedMeanwhile(t *testing.T, r *proxyRig) {
@@ -121,6 +124,7 @@ func proxyLogsOutWithoutNomad(t *testing.T, r *proxyRig) {
 	r.toNomad.Down()
 	r.nomad.Stop(t, alloc)
 	r.awaitTokens(t, alloc, 0)
+	r.startProxy(t)
 	r.toNomad.Up()
 	r.awaitNothingLeft(t, alloc)
 }
@@ -171,10 +175,14 @@ func proxyGivesUpInItsBudget(t *testing.T, r *proxyRig) {
 func TestProxyWhileNomadRestarts(t *testing.T) {
 	t.Parallel()
 	r := startProxyRig(t, proxyRigOptions{stock: true, restartable: true})
+	t.Run("on stock Nomad a deleted or logged-out secret is dead", func(t *testing.T) {
+		revokeSecrets(t, r, r.consul.ClientWith, func() {})
+	})
 	t.Run("it is put before running allocations, and taken away again", func(t *testing.T) { proxyComesAndGoes(t, r) })
 	r.restartNomad(t, r.pointAtProxy)
 	r.runInTurn(t, []proxyCase{
 		{"Nomad restarts", proxyMakesNoLoginAtARestart},
+		{"an allocation's file in the ledger is damaged", proxyRecoversFromADamagedFile},
 		{"Nomad is killed between logins", proxyReusesTokensAfterNomadsCrash},
 		{"a JWT is of another node", proxyChecksTheNode},
 		{"Nomad hangs up on a login after 5 s", proxySaysToRaiseTheTimeout},

@@ -2,9 +2,11 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"os/exec"
 	"regexp"
 	"slices"
@@ -12,6 +14,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -38,6 +41,7 @@ type proxyRig struct {
 	process          *process
 	env, args        []string
 	address, metrics string
+	stateDir         string
 }
 
 type proxyRigOptions struct {
@@ -46,7 +50,9 @@ type proxyRigOptions struct {
 	// restartable makes the client an agent of its own, since a server is slow to come back.
 	restartable bool
 	// program replaces the test binary, which is large and may have the race detector.
-	program      string
+	program string
+	// defaultFlags leaves out the quick checks of tokens and the debug log.
+	defaultFlags bool
 	args         []string
 	consulConfig string
 }
@@ -56,7 +62,7 @@ const proxyTimeoutLine = `timeout = "2m"`
 func startProxyRig(t testing.TB, options proxyRigOptions) *proxyRig {
 	t.Helper()
 	r := &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{Config: options.consulConfig}), owner: t, program: options.program}
-	r.nodeToken, r.toConsul = r.consul.NodeToken(t), testutil.StartProxy(t, r.consul.Address)
+	r.nodeToken, r.toConsul, r.stateDir = r.consul.NodeToken(t), testutil.StartProxy(t, r.consul.Address), shortTempDir(t)
 	settings := testutil.NomadOptions{ACLs: true, ConsulAddress: r.toConsul.Address, ConsulToken: r.nodeToken}
 	if options.restartable {
 		settings.Join = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, Config: `server { heartbeat_grace = "1h" }`})
@@ -64,7 +70,10 @@ func startProxyRig(t testing.TB, options proxyRigOptions) *proxyRig {
 	settings.BeforeStart = func(n *testutil.Nomad) {
 		r.nomad, r.toNomad = n, testutil.StartProxy(t, n.Address)
 		r.env = []string{"NOMAD_ADDR=http://" + r.toNomad.Address, "CONSUL_HTTP_ADDR=" + r.toConsul.Address, "CONSUL_HTTP_TOKEN=" + r.nodeToken}
-		r.args = append([]string{"--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--check-every=500ms", "--log-level=debug"}, options.args...)
+		r.args = append([]string{"--nomad-data-dir", n.DataDir, "--state-dir", r.stateDir}, options.args...)
+		if !options.defaultFlags {
+			r.args = append(r.args, "--check-every=500ms", "--log-level=debug")
+		}
 		if !options.stock {
 			r.startProxy(t)
 			n.Reconfigure(t, r.pointAtProxy)
@@ -74,6 +83,15 @@ func startProxyRig(t testing.TB, options proxyRigOptions) *proxyRig {
 	r.server = cmp.Or(settings.Join, r.nomad)
 	r.consul.Trust(t, testutil.Trust{JWKSURL: r.server.JWKSURL()})
 	return r
+}
+
+// shortTempDir is for sockets, since the long paths of t.TempDir do not fit their addresses.
+func shortTempDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "s")
+	must.NoError(t, err)
+	t.Cleanup(func() { must.NoError(t, os.RemoveAll(dir)) })
+	return dir
 }
 
 func (r *proxyRig) pointAtProxy(options *testutil.NomadOptions) {
@@ -216,8 +234,36 @@ func (r *proxyRig) deleteTokens(t testing.TB, name string) {
 	}
 }
 
+// expireFirstToken gives the next token of the workload whose name starts so a short life. It returns a wait for that to end.
+func (r *proxyRig) expireFirstToken(name string) (await func(testing.TB)) {
+	var first consulapi.ACLToken
+	match, known := loginsOf(name), make(chan struct{})
+	match.Times = 1
+	r.toConsul.Inject(match, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+		_ = json.Unmarshal([]byte(reply.Body), &first) // The wait fails without it.
+		close(known)
+	}))
+	r.toConsul.Inject(match, testutil.ShortLived(10*time.Second))
+	return func(t testing.TB) {
+		t.Helper()
+		<-known
+		must.NotEq(t, "", first.SecretID)
+		awaitCount(t, false, "is whether the first token lives", func() bool { return isAccepted(t, r.consul.ClientWith(t, first.SecretID)) })
+	}
+}
+
+// isAccepted reports whether Consul takes a client's token for a live one.
+func isAccepted(t testing.TB, client *consulapi.Client) bool {
+	t.Helper()
+	_, _, err := client.ACL().TokenReadSelf(nil)
+	if consultoken.Classify(err) != consultoken.CauseTokenNotFound {
+		must.NoError(t, err)
+	}
+	return err == nil
+}
+
 // awaitCount waits until count returns want.
-func awaitCount[N int | float64](t testing.TB, want N, what string, count func() N) {
+func awaitCount[N comparable](t testing.TB, want N, what string, count func() N) {
 	t.Helper()
 	testutil.Eventually(t, func() error {
 		if got := count(); got != want {

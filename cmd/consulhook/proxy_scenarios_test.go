@@ -42,6 +42,7 @@ func TestProxyOnStockNomad(t *testing.T) {
 		{"tokens are deleted and then the job stops", proxyLeavesNoGhost},
 		{"a script check's token is replaced", proxyKeepsAScriptCheck},
 		{"a Connect-native task's token is replaced", proxyServesConnectNative},
+		{"status shows what the node holds", statusShowsTheNode},
 		{"a batch job ends", proxyCleansUpABatchJob},
 		{"a job is purged", proxyWaitsForAPurgedJobsTasks},
 	}...) {
@@ -197,29 +198,12 @@ func proxyKeepsHealthTrue(t *testing.T, r *proxyRig) {
 	job, die := newProxyJob().withCheckedService(t)
 	alloc, name := r.nomad.Run(t, job.String()), job.name+"-web"
 	r.awaitHealth(t, name, consulapi.HealthPassing)
-	// The agent tells the catalog at once of any change, so a flap would be the next thing that this read sees.
-	_, meta, err := r.consul.Client.Health().Checks(name, nil)
-	must.NoError(t, err)
-	statuses := make(chan string, 100)
-	go func() {
-		for index := meta.LastIndex; ; {
-			checks, meta, err := r.consul.Client.Health().Checks(name, (&consulapi.QueryOptions{WaitIndex: index}).WithContext(t.Context()))
-			if err != nil {
-				return
-			}
-			if index = meta.LastIndex; len(checks) == 0 || checks.AggregatedStatus() != consulapi.HealthPassing {
-				statuses <- checks.AggregatedStatus()
-			}
-		}
-	}()
+	mustNotFlap := r.watchForFlaps(t, name)
 	r.deleteTokens(t, job.name)
-	r.awaitTokens(t, alloc, 2)
 	r.awaitOwnToken(t, name)
-	onAgent, _, err := r.consul.Client.Agent().AgentHealthServiceByName(name)
-	must.NoError(t, err)
-	must.Eq(t, consulapi.HealthPassing, onAgent)
-	must.Zero(t, len(statuses), must.Sprint("the check flapped"))
+	mustNotFlap()
 	must.Positive(t, r.metric(t, "replacements_total"))
+	must.Len(t, 1, r.consul.TokensOf(t, alloc.ID), must.Sprint("only the service needs a new token"))
 
 	die()
 	r.awaitHealth(t, name, consulapi.HealthCritical)
@@ -247,10 +231,11 @@ func proxyKeepsAScriptCheck(t *testing.T, r *proxyRig) {
           timeout  = "5s"
         }
       }`, broken)
-	alloc, name := r.nomad.Run(t, job.String()), job.name+"-script"
+	name := job.name + "-script"
+	awaitExpiry := r.expireFirstToken(name)
+	alloc := r.nomad.Run(t, job.String())
 	r.awaitHealth(t, name, consulapi.HealthPassing)
-	r.deleteTokens(t, job.name)
-	r.awaitTokens(t, alloc, 2)
+	awaitExpiry(t)
 	r.awaitRequest(t, testutil.Match{Path: "/v1/agent/check/update/", Contains: r.secretOf(t, alloc, "service_"+name)})
 	// Only the script can say "warning": a check that hears nothing turns critical.
 	must.NoError(t, os.WriteFile(broken, nil, 0o600))
@@ -272,7 +257,9 @@ func proxyServesConnectNative(t *testing.T, r *proxyRig) {
       task = %q
       connect { native = true }
     }`, job.name)
-	alloc, name := r.nomad.Run(t, job.String()), job.name+"-native"
+	name := job.name + "-native"
+	awaitExpiry := r.expireFirstToken(name)
+	alloc := r.nomad.Run(t, job.String())
 	r.awaitTaskFile(t, alloc, "local/consul", " end")
 	given := strings.Fields(r.taskFile(alloc, "local/consul"))
 	must.Len(t, 3, given, must.Sprint(given))
@@ -283,12 +270,8 @@ func proxyServesConnectNative(t *testing.T, r *proxyRig) {
 		return err
 	}
 	testutil.Eventually(t, askForCertificate)
-	r.deleteTokens(t, job.name)
-	testutil.Eventually(t, func() error {
-		_, _, err := r.through(t, given[1]).ACL().TokenReadSelf(nil)
-		return err
-	})
-	testutil.Eventually(t, askForCertificate)
+	awaitExpiry(t)
+	must.NoError(t, askForCertificate())
 	r.stopAndLeaveNothing(t, alloc)
 }
 
@@ -329,7 +312,7 @@ func proxyWaitsForAPurgedJobsTasks(t *testing.T, r *proxyRig) {
 // This one keeps Nomad's one loop of registrations busy, so it cannot share a cluster.
 func TestProxyServesFourAllocationsOf64Services(t *testing.T) {
 	t.Parallel()
-	r := startProxyRig(t, proxyRigOptions{args: []string{"--check-every=5m", "--log-level=info"}})
+	r := startProxyRig(t, proxyRigOptions{defaultFlags: true})
 	var jobs []*api.Job
 	for range 4 {
 		jobs = append(jobs, r.nomad.Submit(t, manyServices(64).String()))

@@ -55,12 +55,7 @@ func TestProxyWithMutualTLSAndTokensThatExpire(t *testing.T) {
 	_, err = r.through(t, "").Status().Leader()
 	must.NoError(t, err)
 
-	awaitCount(t, 0, "live first tokens", func() int {
-		if _, _, err := first.ACL().TokenReadSelf(nil); err != nil {
-			return 0
-		}
-		return 1
-	})
+	awaitCount(t, false, "is whether the first token lives", func() bool { return isAccepted(t, first) })
 	must.GreaterEq(t, 2, r.metric(t, "replacements_total"))
 	// The first change can still come from a read that began before the expiry.
 	r.awaitRendered(t, alloc, "second")

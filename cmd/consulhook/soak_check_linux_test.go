@@ -13,8 +13,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/fleet"
+	"github.com/consulhook/consulhook/internal/services"
 )
 
 const (
@@ -124,7 +124,7 @@ func (s *soak) compare(health string) error {
 
 func (s *soak) countInstances(got map[string]int) {
 	count := func(what, instance, name string) {
-		if allocID, ok := hooks.InstanceAllocation(instance); ok {
+		if allocID, ok := services.AllocationOf(instance); ok {
 			got[fmt.Sprint(what, " ", soakWorkload{allocID, name})]++
 		}
 	}

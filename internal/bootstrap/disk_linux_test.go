@@ -20,7 +20,7 @@ func TestTheOfferHoldsTheSpaceForConsulsSecret(t *testing.T) {
 	s.proxy.Inject(bootstrapCall, testutil.OlderBootstrap())
 	var offered os.FileInfo
 	s.proxy.Inject(bootstrapCall, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		if paths, _ := filepath.Glob(s.SecretFile + offerInfix + "*"); len(paths) == 1 {
+		if paths, _ := filepath.Glob(s.SecretFile + ".pending-*"); len(paths) == 1 {
 			offered, _ = os.Stat(paths[0])
 		}
 		next.ServeHTTP(w, r)

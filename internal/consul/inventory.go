@@ -20,6 +20,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/internal/services"
 )
 
 // DefaultAuthMethods returns the auth methods of the hook and of `consulhook exec`.
@@ -208,7 +209,7 @@ func (c *Client) ServicesOn(ctx context.Context, node string) ([]*api.AgentServi
 }
 
 func instanceOf(service *api.AgentService) (Instance, bool) {
-	allocID, ok := hooks.InstanceAllocation(service.ID)
+	allocID, ok := services.AllocationOf(service.ID)
 	place := consulhttp.Tenancy{Namespace: service.Namespace, Partition: service.Partition}
 	return Instance{ID: service.ID, Service: service.Service, AllocID: allocID, Tenancy: place}, ok
 }

@@ -5,7 +5,6 @@ package consulhttp
 import (
 	"cmp"
 	"context"
-	"crypto/subtle"
 	"errors"
 	"fmt"
 	"net/http"
@@ -25,7 +24,8 @@ type Client struct {
 	api   *api.Client
 	http  *http.Client
 	token redact.Secret
-	slots chan struct{}
+	// queues each limit the requests in flight. A request takes a slot in each, in this order.
+	queues []chan struct{}
 }
 
 // New returns a client that sends at most maxInFlight requests at a time.
@@ -52,7 +52,15 @@ func New(config *api.Config, maxInFlight int) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("configuring the Consul client: %w", err)
 	}
-	return &Client{client, resolved.HttpClient, redact.NewSecret(resolved.Token), make(chan struct{}, maxInFlight)}, nil
+	return &Client{client, resolved.HttpClient, redact.NewSecret(resolved.Token), []chan struct{}{make(chan struct{}, maxInFlight)}}, nil
+}
+
+// WithOwnQueue returns a client that shares c's slots. Its requests first wait
+// among themselves, so that those of another never queue behind all of them.
+func (c *Client) WithOwnQueue() *Client {
+	own := *c
+	own.queues = append([]chan struct{}{make(chan struct{}, cap(c.queues[0]))}, c.queues...)
+	return &own
 }
 
 type sentKey struct{}
@@ -64,10 +72,12 @@ func Sent(r *http.Request) bool { return r.Context().Value(sentKey{}) != nil }
 // context that it is given. It returns nil or an [*Error], which hides the
 // client's token and the given secrets.
 func (c *Client) Do(ctx context.Context, call func(context.Context, *api.Client) error, secrets ...redact.Secret) error {
-	select {
-	case c.slots <- struct{}{}:
-		defer func() { <-c.slots }()
-	case <-ctx.Done():
+	for _, queue := range c.queues {
+		select {
+		case queue <- struct{}{}:
+			defer func() { <-queue }()
+		case <-ctx.Done():
+		}
 	}
 	if ctx.Err() != nil {
 		return NewError(context.Cause(ctx))
@@ -78,12 +88,6 @@ func (c *Client) Do(ctx context.Context, call func(context.Context, *api.Client)
 		return NewError(err, append(secrets, c.token)...)
 	}
 	return nil
-}
-
-// IsOwnToken reports whether a secret is the one in the client's settings. It
-// is false for an empty secret.
-func (c *Client) IsOwnToken(secret redact.Secret) bool {
-	return secret.Reveal() != "" && subtle.ConstantTimeCompare([]byte(secret.Reveal()), []byte(c.token.Reveal())) == 1
 }
 
 // Close drops the idle connections.

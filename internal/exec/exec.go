@@ -66,26 +66,24 @@ func Run(options Options) (int, error) {
 		return 0, err
 	}
 	consul := api.DefaultConfig()
-	manager, err := consultoken.Open(consultoken.Config{
-		Clusters:   map[string]*api.Config{consultoken.DefaultCluster: consul},
-		CheckEvery: options.CheckEvery,
-		Logger:     options.Logger,
-	})
+	manager, err := consultoken.Open(consultoken.Config{LedgerPath: consultoken.InMemory, CheckEvery: options.CheckEvery, Logger: options.Logger})
 	if err != nil {
 		return 0, err
 	}
 	defer manager.Close()
+	if err := manager.AddCluster(consultoken.DefaultCluster, consul); err != nil {
+		return 0, err
+	}
 
 	s := newSupervisor(options, delivery)
 	s.catchSignals()
 	spec := identity.spec(options.AuthMethod)
-	keeper, err := manager.Keep(spec.Stamp.AllocID, identity, s.publish)
-	if err != nil {
-		return 0, err
-	}
-	refused := make(chan error, 1)
+	allocID := spec.Stamp.AllocID
+	manager.Want(allocID, consultoken.Claim{JWTs: identity, Publish: s.publish})
+	manager.Want(allocID, consultoken.Update{Specs: []consultoken.Spec{spec}})
+	started, refused := manager.Want(allocID, consultoken.Start{}), make(chan error, 1)
 	go func() {
-		if err := keeper.Reconcile(context.Background(), []consultoken.Spec{spec}); err != nil {
+		if err := started(context.Background()); err != nil {
 			refused <- fmt.Errorf("the command was not started: %w", explainLogin(err))
 		}
 	}()
@@ -93,7 +91,7 @@ func Run(options Options) (int, error) {
 
 	ctx, cancel := context.WithTimeout(context.Background(), revokeWait)
 	defer cancel()
-	if err := manager.Revoke(ctx, spec.Stamp.AllocID); err != nil {
+	if err := manager.Want(allocID, consultoken.Revoke{})(ctx); err != nil {
 		options.Logger.Error("could not revoke the Consul token; it stays until it expires, or `consulhook reap` removes it after the allocation has ended",
 			"waited", revokeWait, "error", err)
 	}

@@ -5,17 +5,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
+	"github.com/google/uuid"
 	"github.com/hashicorp/nomad/api"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/reload"
 	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/taskenv"
@@ -163,11 +167,6 @@ func (l *Local) explain(doing, needs string, err error) error {
 	return l.Explain(doing, needs, err)
 }
 
-// HasEnded is the function [HasEnded], or else trusts that a terminal allocation's folder has gone.
-func (l *Local) HasEnded(alloc *api.Allocation) bool {
-	return HasEnded(alloc.ClientStatus, alloc.TaskStates) || alloc.ClientTerminalStatus() && l.KnowsFolders() && !l.HasFolder(alloc.ID)
-}
-
 // KnowsFolders reports whether the allocations' folders are where the options say.
 func (l *Local) KnowsFolders() bool { return l.HasFolder("") }
 
@@ -175,4 +174,39 @@ func (l *Local) KnowsFolders() bool { return l.HasFolder("") }
 func (l *Local) HasFolder(id string) bool {
 	_, err := os.Stat(filepath.Join(l.options.AllocDir, id))
 	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// Folders returns the IDs of the allocations that have a folder.
+func (l *Local) Folders() (ids []string) {
+	entries, _ := os.ReadDir(l.options.AllocDir) // Nomad may not have made it yet.
+	for _, entry := range entries {
+		if uuid.Validate(entry.Name()) == nil {
+			ids = append(ids, entry.Name())
+		}
+	}
+	return ids
+}
+
+// TaskToken reads the Consul token that Nomad wrote for a task. The task can put
+// anything in that file's place, so this follows no link out of the task's folder, and waits for no pipe.
+func (l *Local) TaskToken(allocID, task string) (redact.Secret, error) {
+	folder, err := os.OpenRoot(filepath.Join(l.options.AllocDir, allocID))
+	if err != nil {
+		return redact.Secret{}, err
+	}
+	defer folder.Close()
+	file, err := folder.OpenFile(filepath.Join(task, "secrets", "consul_token"), os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return redact.Secret{}, err
+	}
+	defer file.Close()
+	var content []byte
+	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+		content, _ = io.ReadAll(io.LimitReader(file, 100))
+	}
+	secret := strings.TrimSpace(string(content))
+	if uuid.Validate(secret) != nil {
+		return redact.Secret{}, errors.New("secrets/consul_token does not hold a token")
+	}
+	return redact.NewSecret(secret), nil
 }

@@ -3,8 +3,6 @@ package proxy
 import (
 	"context"
 	"errors"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -12,40 +10,23 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/follow"
 )
 
 // failureLasts is how long a failed start answers the allocation's other logins.
 // Nomad sends them all, even after one has failed.
 const failureLasts = 10 * time.Second
 
-// allocation calls one allocation's hook, as a Nomad client would.
+// allocation is the [follow.Host] of one allocation.
 type allocation struct {
-	*Proxy
-	id string
-	// changed asks the allocation's goroutine to read it from Nomad.
-	changed chan struct{}
-	// view is nil until the allocation has a hook.
-	view atomic.Pointer[view]
-	// gaveUp, once set, is the answer to all of the allocation's logins.
-	gaveUp atomic.Pointer[fallback]
-	// lacksToken says that one of its services was registered without a token of its own.
-	lacksToken atomic.Bool
-
-	mu        sync.Mutex
-	hook      *hooks.Hook
-	signer    *hookSigner
-	nomadNode *api.Node
-	// prerun is the latest Prerun. It is nil if a new one may begin.
-	prerun *prerun
-	// loggedOut holds the lent secrets that have been logged out.
-	loggedOut []string
-}
-
-type prerun struct {
-	// underWay ends once err is set.
-	underWay context.Context
-	err      error
+	*follow.Allocation
+	proxy  *Proxy
+	signer hookSigner
+	// identities is nil until the allocation has a hook.
+	identities atomic.Pointer[identities]
+	// fallback, once set, is the answer to all of the allocation's logins.
+	fallback atomic.Pointer[fallback]
+	adoption
 }
 
 func (p *Proxy) find(id string) *allocation {
@@ -54,156 +35,99 @@ func (p *Proxy) find(id string) *allocation {
 	return p.allocations[id]
 }
 
-// follow returns the allocation, and watches it from now until it ends.
+// follow returns the allocation, and follows it from now until it ends.
 func (p *Proxy) follow(id string) *allocation {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if a := p.allocations[id]; a != nil {
 		return a
 	}
-	a := &allocation{Proxy: p, id: id, changed: make(chan struct{}, 1)}
+	a := &allocation{proxy: p}
+	a.Allocation = p.follower.Allocation(id, a)
 	if p.closing.Err() == nil {
 		p.allocations[id] = a
-		p.running.Go(func() {
-			defer p.forget(a)
-			a.watch()
-		})
+		p.running.Go(func() { p.forget(a, a.Poll(p.closing)) })
 	}
 	return a
 }
 
-func (p *Proxy) forget(a *allocation) {
-	if a.view.Load() != nil {
-		a.hook.Shutdown()
+func (p *Proxy) forget(a *allocation, last follow.Phase) {
+	if hook := a.Hook(); hook != nil {
+		hook.Shutdown()
 	}
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	delete(p.allocations, a.id)
+	delete(p.allocations, a.ID)
+	if last == follow.Ended || last == follow.Elsewhere {
+		p.finished[a.ID] = true
+	}
+	p.mu.Unlock()
+	// A fallback may have recorded a token just as the follower found nothing to follow.
+	if _, recorded := p.tokens.Status(a.ID); recorded && last != follow.Ended {
+		p.follow(a.ID)
+	}
 }
 
-func (p *Proxy) hintAtChange(id string) {
+func (p *Proxy) hint(id string) {
 	if a := p.find(id); a != nil {
-		a.readSoon()
+		a.Hint()
 	}
 }
 
-func (a *allocation) readSoon() {
-	select {
-	case a.changed <- struct{}{}:
-	default:
+// Configure implements [follow.Host]. Nomad keeps the first token that it is given, and the transport swaps it.
+func (a *allocation) Configure(config *hooks.HookConfig) {
+	a.signer.init(a.proxy, config)
+	config.Signer, config.KeepReplaced, config.OnDemand = &a.signer, true, true
+}
+
+// Saw implements [follow.Host].
+func (a *allocation) Saw(seen follow.Sighting) {
+	if seen.Phase != follow.Running && seen.Phase != follow.Stopping {
+		return
+	}
+	known := a.identities.Load()
+	if known == nil || seen.Alloc.AllocModifyIndex > known.index && seen.Phase == follow.Running {
+		known = identitiesOf(seen.Alloc, seen.Node)
+		a.identities.Store(known)
+	}
+	// Nomad logs in neither after a restart of the proxy, nor for what ran before the proxy came.
+	status, _ := a.proxy.tokens.Status(a.ID)
+	ranBefore := seen.Alloc.ClientStatus == api.AllocClientStatusRunning && len(known.logins) > 0 &&
+		!status.Starting && a.fallback.Load() == nil && !hasFallback(status)
+	if status.Started || ranBefore {
+		a.proxy.tokens.Want(a.ID, consultoken.Start{Running: true})
+		a.adoptTasks(known, status)
 	}
 }
 
-func (a *allocation) noteLogout(secret redact.Secret) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if !slices.Contains(a.loggedOut, secret.Reveal()) {
-		a.loggedOut = append(a.loggedOut, secret.Reveal())
+func hasFallback(status consultoken.Status) bool {
+	for _, token := range status.Tokens {
+		if token.Fallback {
+			return true
+		}
 	}
-	a.readSoon()
+	return false
 }
 
-// allLoggedOut reports whether Consul, without the proxy, would have no token of the allocation left.
-func (a *allocation) allLoggedOut() bool {
-	loans := a.tokens.Loans(a.id)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return len(a.loggedOut) > 0 && len(a.loggedOut) >= loans
-}
-
-// learn makes the hook, unless there is one.
-func (a *allocation) learn(alloc *api.Allocation, node *api.Node) (err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.hook != nil {
-		return nil
+// token starts the allocation, which goes on if the caller leaves, and returns one of
+// its tokens as soon as that is ready. Its error may be a [*fallback].
+func (a *allocation) token(ctx context.Context, key consultoken.Key, status consultoken.Status) (token consultoken.Token, err error) {
+	if err = status.StartErr; err == nil || time.Since(status.FailedAt) > failureLasts {
+		a.proxy.tokens.Want(a.ID, consultoken.Start{})
+		token, err = a.proxy.tokens.Token(ctx, a.ID, key)
 	}
-	// Allocations share one copy of the node for as long as it does not change.
-	if last := a.lastNode.Swap(node); last != nil && last.ID == node.ID && last.ModifyIndex == node.ModifyIndex {
-		node = last
-		a.lastNode.Store(last)
-	}
-	a.nomadNode = node
-	a.signer = &hookSigner{Signer: a.options.Nomad.Signer(alloc), wait: a.options.nomadWait(), late: a.stopWaitingForSigner}
-	a.hook, err = a.node.NewHook(hooks.HookConfig{
-		Alloc: alloc, Node: node, Signer: a.signer,
-		// Nomad keeps the first token that it is given, and the transport swaps it.
-		Publish: func([]consultoken.Token) error { return nil }, KeepReplaced: true,
-	})
-	if err == nil {
-		a.view.Store(newView(alloc, node))
-	}
-	return err
-}
-
-// lend runs Prerun, which goes on if the caller leaves, and returns one of its tokens
-// as soon as that is ready. Its error may be a [*fallback].
-func (a *allocation) lend(ctx context.Context, key consultoken.Key) (consultoken.Token, error) {
-	run := a.start()
-	waiting, cancel := context.WithCancel(run.underWay)
-	defer cancel()
-	defer context.AfterFunc(ctx, cancel)()
-	token, err := a.tokens.Lend(waiting, a.id, key)
-	switch {
-	case err == nil || run.underWay.Err() == nil:
-		return token, err
-	case run.err != nil:
-		return token, run.err
-	}
-	// A restart goes on without a token that Consul refuses.
-	return token, fallBack(noSuchLogin, err)
-}
-
-func (a *allocation) start() *prerun {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.prerun == nil {
-		underWay, finish := context.WithCancel(context.Background())
-		run := &prerun{underWay: underWay}
-		a.prerun = run
-		go func() {
-			defer finish()
-			if run.err = a.sortFailure(a.hook.Prerun()); run.err != nil {
-				time.AfterFunc(failureLasts, a.allowNewStart)
-			}
-		}()
-	}
-	return a.prerun
-}
-
-func (a *allocation) allowNewStart() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.prerun = nil
-}
-
-// sortFailure falls back where stock Nomad might do better. It would not where
-// the allocation is stopping, or Consul has been failing for the whole budget.
-func (a *allocation) sortFailure(err error) error {
+	var why *fallback
 	switch cause := consultoken.Classify(err); {
-	case err == nil:
-		return nil
 	case cause == consultoken.CauseSigningRefused || cause == consultoken.CauseSigningFailed:
-		a.gaveUp.CompareAndSwap(nil, fallBack(signingFailed, err))
-	case !errors.Is(err, hooks.ErrStopped) && !cause.Temporary():
-		a.gaveUp.CompareAndSwap(nil, fallBack(loginRefused, err))
+		why = fallBack(signingFailed, err)
+	case err == nil || cause.Temporary() || errors.Is(err, consultoken.ErrStopped):
+		// Stock Nomad would do no better where the allocation is stopping, or Consul has failed for the whole budget.
+		return token, err
+	default:
+		why = fallBack(loginRefused, err)
 	}
-	if why := a.gaveUp.Load(); why != nil {
-		return why
+	if status.Started {
+		return token, why
 	}
-	return err
-}
-
-func (a *allocation) isStarting() bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.prerun != nil && a.prerun.underWay.Err() == nil && !a.tokens.Started(a.id)
-}
-
-// stopWaitingForSigner ends a first Prerun, which would retry for the whole budget.
-func (a *allocation) stopWaitingForSigner(last error) {
-	if a.isStarting() {
-		a.gaveUp.CompareAndSwap(nil, fallBack(signingFailed, last))
-		a.hook.PreKill()
-	}
+	a.fallback.CompareAndSwap(nil, why)
+	return token, a.fallback.Load()
 }

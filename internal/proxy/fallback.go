@@ -66,9 +66,9 @@ func (p *Proxy) exchange(ctx context.Context, l login, why *fallback) (consultok
 	switch {
 	case err == nil:
 		a := p.follow(id)
-		if why.reason == nomadUnreadable && !p.tokens.Started(id) {
+		if status, _ := p.tokens.Status(id); why.reason == nomadUnreadable && !status.Started {
 			// Its other logins need not wait for Nomad again.
-			a.gaveUp.CompareAndSwap(nil, why)
+			a.fallback.CompareAndSwap(nil, why)
 		}
 	case why.reason == noSuchLogin:
 		err = fmt.Errorf("%w; %w", why.error, err)

@@ -14,10 +14,10 @@ import (
 
 	"github.com/google/uuid"
 	"github.com/hashicorp/consul/api"
-	nomadapi "github.com/hashicorp/nomad/api"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/follow"
+	"github.com/consulhook/consulhook/internal/transport"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
@@ -39,8 +39,8 @@ type login struct {
 
 func (p *Proxy) serveLogin(w http.ResponseWriter, r *http.Request) {
 	began := time.Now()
-	body, err := consultoken.ReadBody(r)
-	if errors.Is(err, consultoken.ErrBodyTooLarge) {
+	body, err := transport.ReadBody(r)
+	if errors.Is(err, transport.ErrBodyTooLarge) {
 		http.Error(w, err.Error(), http.StatusRequestEntityTooLarge)
 		return
 	} else if err != nil {
@@ -64,12 +64,12 @@ func (p *Proxy) serveLogin(w http.ResponseWriter, r *http.Request) {
 		p.metrics.hangUps.Inc()
 		p.log.Warn(`Nomad hung up on a login; raise the timeout in its consul block, as in consul { timeout = "2m" }`,
 			"alloc_id", l.claims.AllocID, "after", time.Since(began).Round(100*time.Millisecond), "retry_for", p.options.Budget)
-		p.hintAtChange(l.claims.AllocID)
+		p.hint(l.claims.AllocID)
 	case errors.Is(err, errNotOurs):
 		p.forward.ServeHTTP(w, r)
 	case err != nil:
 		http.Error(w, "consulhook: "+err.Error(), statusOf(err))
-		p.hintAtChange(l.claims.AllocID)
+		p.hint(l.claims.AllocID)
 	default:
 		answer := &api.ACLToken{
 			AccessorID: token.AccessorID, SecretID: token.Secret.Reveal(), AuthMethod: token.Spec.AuthMethod,
@@ -92,7 +92,7 @@ func (p *Proxy) nomadsLogin(r *http.Request, body []byte) (l login, ok bool) {
 	if query.Get("dc") != "" || cmp.Or(query.Get("ns"), "default") != cmp.Or(p.options.Consul.Config.Namespace, "default") {
 		return l, false
 	}
-	l.partition, l.fromNode = query.Get("partition"), p.options.Upstream.IsNodeToken(consultoken.RequestToken(r))
+	l.partition, l.fromNode = query.Get("partition"), p.options.Upstream.IsNodeToken(transport.RequestToken(r))
 	l.claims, ok = widmgr.NewJWT(l.BearerToken).UnverifiedClaims()
 	return l, ok && uuid.Validate(l.claims.AllocID) == nil
 }
@@ -100,8 +100,8 @@ func (p *Proxy) nomadsLogin(r *http.Request, body []byte) (l login, ok bool) {
 // hooksToken returns the token that the hook holds for the login's identity. Its error may be a [*fallback].
 func (p *Proxy) hooksToken(ctx context.Context, l login) (none consultoken.Token, err error) {
 	id := l.claims.AllocID
-	if a := p.find(id); a != nil && a.gaveUp.Load() != nil {
-		return none, a.gaveUp.Load()
+	if a := p.find(id); a != nil && a.fallback.Load() != nil {
+		return none, a.fallback.Load()
 	}
 	if err := p.keys.verify(ctx, l.BearerToken); errors.Is(err, errNotSigned) {
 		return none, errNotOurs
@@ -116,49 +116,44 @@ func (p *Proxy) hooksToken(ctx context.Context, l login) (none consultoken.Token
 			return none, fallBack(jwtOutOfDate, errors.New("the JWT has expired, has no expiry, or is not valid yet"))
 		}
 	}
-	a, err := p.ownAllocation(ctx, id)
-	if err != nil {
-		return none, err
+	a := p.find(id)
+	status, _ := p.tokens.Status(id)
+	if a == nil || a.identities.Load() == nil || !status.Started && !status.Starting && status.StartErr == nil {
+		if a, err = p.read(ctx, id); err != nil {
+			return none, err
+		}
+		status, _ = p.tokens.Status(id)
 	}
-	granted, err := a.view.Load().grantFor(l, p.options.Consul)
+	own, err := a.identities.Load().loginFor(l, p.options.Consul)
 	if err != nil {
 		return none, err
 	}
 	// Stock Nomad can have signed another name than the service will have.
-	if cmp.Or(l.claims.Service, l.claims.Task) == granted.Name && !p.tokens.Started(id) {
-		a.signer.presented.Store(&widmgr.Identity{Handle: granted.Handle, JWT: widmgr.NewJWT(l.BearerToken), Expiration: l.claims.Expiry.Time()})
+	if cmp.Or(l.claims.Service, l.claims.Task) == own.Name && !status.Started {
+		a.signer.presented.Store(&widmgr.Identity{Handle: own.Handle, JWT: widmgr.NewJWT(l.BearerToken), Expiration: l.claims.Expiry.Time()})
 	}
-	return a.lend(ctx, granted.Key())
+	return a.token(ctx, own.Key(), status)
 }
 
-// ownAllocation returns an allocation that is on this node, with a view of it.
-func (p *Proxy) ownAllocation(ctx context.Context, id string) (*allocation, error) {
-	if a := p.find(id); a != nil && a.view.Load() != nil {
-		return a, nil
-	}
+// read returns an allocation that is on this node and has not ended, as Nomad has it now.
+func (p *Proxy) read(ctx context.Context, id string) (a *allocation, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, p.options.nomadWait())
 	defer cancel()
-	var alloc *nomadapi.Allocation
-	var node *nomadapi.Node
-	err := askNomad(ctx, func() (err error) {
-		var reading errgroup.Group
-		reading.Go(func() (err error) {
-			node, err = p.options.Nomad.Node(ctx)
-			return err
-		})
-		alloc, err = p.options.Nomad.Allocation(ctx, id, 0)
-		return cmp.Or(err, reading.Wait())
+	var seen follow.Sighting
+	err := askNomad(ctx, func() error {
+		a = p.follow(id)
+		seen = a.Read(ctx)
+		return seen.Err
 	})
 	switch {
 	case err != nil:
 		return nil, fallBack(nomadUnreadable, err)
-	case alloc.NodeID != node.ID:
+	case seen.Phase == follow.Elsewhere:
 		return nil, errNotOurs
-	case p.options.Nomad.HasEnded(alloc):
+	case seen.Phase == follow.Ended:
 		return nil, fmt.Errorf("no Consul token for allocation %s: %w", id, errEnded)
 	}
-	a := p.follow(id)
-	return a, a.learn(alloc, node)
+	return a, nil
 }
 
 // statusOf is Consul's own status where Consul refused the login.

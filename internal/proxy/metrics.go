@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"strings"
@@ -21,12 +22,13 @@ type metrics struct {
 	logins, fallbacks     *prometheus.CounterVec
 	loginSeconds          *prometheus.HistogramVec
 	replacements, hangUps prometheus.Counter
+	swapped, refused      prometheus.Counter
 }
 
-func newMetrics(options Options, totals func() consultoken.Totals) *metrics {
+func newMetrics(p *Proxy) *metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	registry.MustRegister(options.Collectors...)
+	registry.MustRegister(p.options.Collectors...)
 	register := promauto.With(prometheus.WrapRegistererWithPrefix("consulhook_proxy_", registry))
 	mux := http.NewServeMux()
 	m := &metrics{
@@ -47,17 +49,20 @@ func newMetrics(options Options, totals func() consultoken.Totals) *metrics {
 			Name: "hangups_total", Help: "Logins that Nomad stopped waiting for.",
 		}),
 	}
-	register.NewGaugeFunc(prometheus.GaugeOpts{Name: "tokens_held", Help: "Tokens of allocations that have not ended."},
-		func() float64 { return float64(totals().Held) })
-	register.NewGaugeFunc(prometheus.GaugeOpts{Name: "logouts_owed", Help: "Tokens that are still to be logged out."},
-		func() float64 { return float64(totals().Owed) })
-	register.NewGaugeFunc(prometheus.GaugeOpts{Name: "oldest_owed_logout_age_seconds", Help: "How long the oldest logout has been owed, or 0."},
-		func() float64 {
-			if now := totals(); now.Owed > 0 {
-				return time.Since(now.OwedSince).Seconds()
-			}
-			return 0
-		})
+	secrets := register.NewCounterVec(prometheus.CounterOpts{
+		Name: "secrets_total", Help: "Requests whose secret was swapped for its replacement, or is dead for good.",
+	}, []string{"result"})
+	m.swapped, m.refused = secrets.WithLabelValues("swapped"), secrets.WithLabelValues("refused")
+	register.NewGauge(prometheus.GaugeOpts{
+		Name: "build_info", Help: "The proxy's version.", ConstLabels: prometheus.Labels{"version": p.options.Version},
+	}).Set(1)
+	gauge := func(name, help string, value func() float64) {
+		register.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, value)
+	}
+	gauge("problems", "How many problems /health lists.", func() float64 { return float64(len(p.Problems())) })
+	gauge("tokens_held", "Tokens of allocations that have not ended.", func() float64 { return totalsOf(p.tokens.Statuses()).held })
+	gauge("logouts_owed", "Tokens that are still to be logged out.", func() float64 { return totalsOf(p.tokens.Statuses()).pending })
+	gauge("oldest_owed_logout_age_seconds", "How long the oldest logout has been pending, or 0.", func() float64 { return totalsOf(p.tokens.Statuses()).oldest })
 	for _, result := range []string{"ok", "failed"} {
 		m.logins.WithLabelValues(result)
 		m.loginSeconds.WithLabelValues(result)
@@ -67,13 +72,29 @@ func newMetrics(options Options, totals func() consultoken.Totals) *metrics {
 	}
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) {
-		if problems := options.Problems(); len(problems) > 0 {
+		if problems := p.Problems(); len(problems) > 0 {
 			http.Error(w, strings.Join(problems, "\n"), http.StatusServiceUnavailable)
 			return
 		}
 		fmt.Fprintln(w, "ok")
 	})
 	return m
+}
+
+type totals struct{ held, pending, oldest float64 }
+
+func totalsOf(statuses []consultoken.Status) (t totals) {
+	for _, status := range statuses {
+		for _, token := range status.Tokens {
+			if token.Live {
+				t.held++
+			} else if token.State == consultoken.StateLogoutPending {
+				t.pending++
+				t.oldest = max(t.oldest, time.Since(cmp.Or(status.CleanUpSince, time.Now())).Seconds())
+			}
+		}
+	}
+	return t
 }
 
 func (m *metrics) record(event consultoken.Event) {

@@ -15,14 +15,16 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/nomad/api"
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/time/rate"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/follow"
+	"github.com/consulhook/consulhook/internal/ledger"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/transport"
 )
 
 // maxInFlight lets one allocation make 32 logins at once, and leaves most of Consul's 200 connections to templates.
@@ -37,16 +39,26 @@ type Upstream interface {
 	IsNodeToken(redact.Secret) bool
 }
 
-// Options configure a [Proxy]. All but Collectors are required.
+// Nomad is the client on this machine, as package nomad's Local reads it.
+type Nomad interface {
+	follow.Nomad
+	NodeID() (string, error)
+	Keys(context.Context) (jwks.Keys, error)
+	Folders() []string
+	TaskToken(allocID, task string) (redact.Secret, error)
+}
+
+// Options configure a [Proxy]. All but SwapDeleted, Collectors and GRPCAddress are required.
 type Options struct {
 	// Upstream is for callers' requests, and Consul for the hook's own.
 	Upstream Upstream
 	Consul   hooks.Cluster
-	Nomad    *nomad.Local
+	Nomad    Nomad
 	// StateDir holds the ledger.
 	StateDir string
-	// Budget and CheckEvery are those of [hooks.Config].
+	// These three are those of [hooks.Config].
 	Budget, CheckEvery time.Duration
+	SwapDeleted        bool
 	Logger             hclog.Logger
 	// Problems and Collectors add to /health and /metrics.
 	Problems   func() []string
@@ -62,68 +74,70 @@ func (o Options) nomadWait() time.Duration { return o.Budget / 4 }
 
 // Proxy is the [http.Handler] for one Nomad client and one Consul cluster.
 type Proxy struct {
-	options Options
-	log     hclog.Logger
-	forward http.Handler
-	node    *hooks.Node
-	tokens  *consultoken.Manager
-	keys    *keyring
-	metrics *metrics
+	options  Options
+	log      hclog.Logger
+	forward  http.Handler
+	node     *hooks.Node
+	tokens   *consultoken.Manager
+	follower *follow.Follower
+	keys     *keyring
+	metrics  *metrics
 	// unread holds the tokens that were just handed to Nomad, until it reads them back.
-	unread   unreadTokens
-	lastNode atomic.Pointer[api.Node]
-	// pollRate and polling limit the reads of Nomad that no login waits for.
-	pollRate *rate.Limiter
-	polling  chan struct{}
-	// These keep a fault that lasts from filling the log.
-	warnOfToken, warnOfNomad rate.Sometimes
+	unread unreadTokens
+	// signing is nil unless Nomad's servers cannot be asked to sign.
+	signing atomic.Pointer[follow.Failure]
+	// searches limits how often the proxy looks for something to adopt, unless it is adopting.
+	searches    *rate.Limiter
+	adopting    atomic.Bool
+	warnOfToken rate.Sometimes
 
-	// closing ends the allocations' goroutines.
+	// closing ends the proxy's goroutines.
 	closing context.Context
 	close   context.CancelFunc
 	running sync.WaitGroup
 
 	mu          sync.Mutex
 	allocations map[string]*allocation
+	// finished holds the allocations that need no following, though they may have a folder.
+	finished map[string]bool
 }
 
 // Open restores the ledger. It needs neither Consul nor Nomad to be up.
 func Open(options Options) (_ *Proxy, err error) {
 	p := &Proxy{
 		options: options, log: options.Logger, keys: &keyring{fetch: options.Nomad.Keys, wait: options.nomadWait()},
-		pollRate: rate.NewLimiter(pollsPerSecond, pollsPerSecond), polling: make(chan struct{}, pollsAtOnce),
-		allocations: map[string]*allocation{},
-		warnOfToken: rate.Sometimes{Interval: warnEvery}, warnOfNomad: rate.Sometimes{Interval: warnEvery},
+		searches: rate.NewLimiter(rate.Every(searchEvery), 1), warnOfToken: rate.Sometimes{Interval: time.Minute},
+		allocations: map[string]*allocation{}, finished: map[string]bool{},
 	}
-	p.metrics = newMetrics(options, func() consultoken.Totals { return p.tokens.Totals() })
-	p.closing, p.close = context.WithCancel(context.Background())
+	p.metrics = newMetrics(p)
 	p.node, err = hooks.Open(hooks.Config{
-		Clusters:    map[string]hooks.Cluster{consultoken.DefaultCluster: options.Consul},
-		LedgerPath:  filepath.Join(options.StateDir, "ledger.db"),
-		MaxInFlight: maxInFlight,
-		Budget:      options.Budget, CheckEvery: options.CheckEvery, OnEvent: p.onEvent, Logger: p.log,
+		Clusters:   map[string]hooks.Cluster{consultoken.DefaultCluster: options.Consul},
+		LedgerPath: filepath.Join(options.StateDir, ledger.Name), KeepUnclaimed: true, MaxInFlight: maxInFlight,
+		Budget: options.Budget, CheckEvery: options.CheckEvery, SwapDeleted: options.SwapDeleted, OnEvent: p.onEvent, Logger: p.log,
 	})
 	if err != nil {
-		p.close()
 		return nil, err
 	}
-	p.tokens = p.node.Manager()
-	p.forward = options.Upstream.Handler(p.Transport(options.Upstream))
+	p.closing, p.close = context.WithCancel(context.Background())
+	p.tokens, p.follower = p.node.Manager(), follow.New(p.node, options.Nomad, p.log)
+	p.forward = options.Upstream.Handler(adopter{p, p.Transport(options.Upstream)})
 	for _, id := range p.node.Allocations() {
-		p.follow(id).readSoon()
+		p.follow(id).Hint()
 	}
 	return p, nil
 }
 
 // Transport applies the proxy's rules for tokens to each request, and sends it on through next.
 func (p *Proxy) Transport(next http.RoundTripper) http.RoundTripper {
-	return p.tokens.Transport(consultoken.TransportConfig{
-		Cluster: consultoken.DefaultCluster, Next: next, Allocation: hooks.InstanceAllocation, Guarded: true,
-	})
+	return &transport.Transport{Tokens: p.tokens, Cluster: consultoken.DefaultCluster, Next: next, Guard: guard{p}}
 }
 
-// Problems says what keeps the proxy from doing its job, in one sentence each.
-func (p *Proxy) Problems() []string { return p.options.Problems() }
+// guard is the proxy as a [transport.Guard].
+type guard struct{ *Proxy }
+
+func (g guard) IsNodeToken(secret redact.Secret) bool { return g.options.Upstream.IsNodeToken(secret) }
+func (g guard) Swapped()                              { g.metrics.swapped.Inc() }
+func (g guard) Revoked()                              { g.metrics.refused.Inc() }
 
 // Metrics returns the handler for /metrics and /health.
 func (p *Proxy) Metrics() http.Handler { return p.metrics.handler }
@@ -142,10 +156,8 @@ func (p *Proxy) onEvent(event consultoken.Event) {
 	p.metrics.record(event)
 	switch {
 	case event.Kind == consultoken.EventRegistration && event.AccessorID == "" && event.Err == nil:
-		a := p.follow(event.AllocID)
-		a.lacksToken.Store(true)
-		a.readSoon()
+		p.follow(event.AllocID).Hint()
 	case event.Kind == consultoken.EventDeregistration:
-		p.hintAtChange(event.AllocID)
+		p.hint(event.AllocID)
 	}
 }

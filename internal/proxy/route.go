@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"encoding/json"
 	"net/http"
 	"sync"
@@ -8,9 +9,9 @@ import (
 
 	"github.com/hashicorp/consul/api"
 
-	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/transport"
 )
 
 const (
@@ -19,6 +20,8 @@ const (
 	selfPath   = "/v1/acl/token/self"
 	// readBackWithin is how long Nomad tries to read a new token back.
 	readBackWithin = 10 * time.Second
+	// logoutWait is how long a logout is held for its effect. The rest goes on behind.
+	logoutWait = 2 * time.Second
 )
 
 // ServeHTTP does not use a ServeMux, which would redirect KV paths that it finds unclean.
@@ -31,30 +34,32 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case "GET " + selfPath:
 		p.serveSelf(w, r)
 	case "GET " + consul.ProxyInfoPath:
-		writeJSON(w, consul.ProxyInfo{BudgetSeconds: p.options.Budget.Seconds(), GRPCAddress: p.options.GRPCAddress})
+		writeJSON(w, consul.ProxyInfo{
+			BudgetSeconds: p.options.Budget.Seconds(), Version: p.options.Version, Problems: p.Problems(),
+			GRPCAddress: p.options.GRPCAddress, SwapsDeleted: p.options.SwapDeleted,
+		})
 	default:
 		p.forward.ServeHTTP(w, r)
 	}
 }
 
-// serveLogout only acknowledges a token that the proxy handed out. Nomad logs out
-// before it has deregistered the services, which Consul cannot remove without the token.
+// serveLogout takes the logout of a secret that the proxy handed out. That secret is dead from
+// then on, and the node logs its token out, after any service that still needs it has gone.
 func (p *Proxy) serveLogout(w http.ResponseWriter, r *http.Request) {
-	secret := consultoken.RequestToken(r)
-	allocID, lent := p.tokens.Borrower(secret)
-	if !lent {
+	ctx, cancel := context.WithTimeout(r.Context(), logoutWait)
+	defer cancel()
+	allocID, ours := p.tokens.Logout(ctx, transport.RequestToken(r))
+	if !ours {
 		p.forward.ServeHTTP(w, r)
 		return
 	}
-	if a := p.find(allocID); a != nil {
-		a.noteLogout(secret)
-	}
+	p.hint(allocID)
 	writeJSON(w, true)
 }
 
 // serveSelf answers Nomad's check that a new token can be read, which the hook has made already.
 func (p *Proxy) serveSelf(w http.ResponseWriter, r *http.Request) {
-	if token := p.unread.take(consultoken.RequestToken(r)); token != nil && r.URL.Query().Has("stale") {
+	if token := p.unread.take(transport.RequestToken(r)); token != nil && r.URL.Query().Has("stale") {
 		writeJSON(w, token)
 		return
 	}

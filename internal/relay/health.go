@@ -18,6 +18,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consulhttp"
 	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/reload"
+	"github.com/consulhook/consulhook/internal/transport"
 )
 
 const (
@@ -177,7 +178,7 @@ func (h *health) IsNodeToken(secret redact.Secret) bool {
 	return false
 }
 
-func (h *health) fromNode(r *http.Request) bool { return h.IsNodeToken(consultoken.RequestToken(r)) }
+func (h *health) fromNode(r *http.Request) bool { return h.IsNodeToken(transport.RequestToken(r)) }
 
 // Problems says what keeps the relay from doing its job, in one sentence each.
 func (h *health) Problems() []string {

@@ -15,7 +15,7 @@ import (
 var allocIDPrefix = regexp.MustCompile(`^[0-9a-f][0-9a-f-]{1,35}$`)
 
 // fullID completes a short allocation ID, as Nomad's own commands do.
-func (f *follower) fullID(ctx context.Context, prefix string) (string, error) {
+func fullID(ctx context.Context, local *nomad.Local, prefix string) (string, error) {
 	const fullLength = 36
 	if !allocIDPrefix.MatchString(prefix) {
 		return "", fmt.Errorf("%q is not an allocation ID", prefix)
@@ -23,9 +23,13 @@ func (f *follower) fullID(ctx context.Context, prefix string) (string, error) {
 	if len(prefix) == fullLength {
 		return prefix, nil
 	}
-	allocs, err := nomad.Get[[]struct{ ID string }](ctx, f.Nomad.Client, "/v1/node/"+url.PathEscape(f.nomadNode.ID)+"/allocations", api.QueryOptions{})
+	node, err := local.Node(ctx)
 	if err != nil {
-		return "", f.Nomad.Explain("listing this node's allocations in Nomad, to complete a short ID", "node:read", err)
+		return "", err
+	}
+	allocs, err := nomad.Get[[]struct{ ID string }](ctx, local.Client, "/v1/node/"+url.PathEscape(node.ID)+"/allocations", api.QueryOptions{})
+	if err != nil {
+		return "", local.Explain("listing this node's allocations in Nomad, to complete a short ID", "node:read", err)
 	}
 	var matches []string
 	for _, alloc := range allocs {

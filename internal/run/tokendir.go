@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/gofrs/flock"
+
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/atomicfile"
 	"github.com/consulhook/consulhook/internal/redact"
@@ -17,7 +19,7 @@ import (
 // tokenDir is a folder of token files. A nil tokenDir writes nothing.
 type tokenDir struct {
 	path string
-	lock *os.File
+	lock *flock.Flock
 	// ours maps each file to the secrets that we may have written to it.
 	ours map[string][]redact.Secret
 }
@@ -31,12 +33,10 @@ func openTokenDir(path string, earlier []consultoken.Token) (*tokenDir, error) {
 	if err := os.MkdirAll(path, 0o700); err != nil {
 		return nil, fmt.Errorf("creating the token folder: %w", err)
 	}
-	lock, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("opening the token folder: %w", err)
-	}
-	if inUse(lock) {
-		return nil, errors.Join(fmt.Errorf("another process writes its tokens to %s; give each its own folder", path), lock.Close())
+	lock := flock.New(path, flock.SetFlag(os.O_RDONLY))
+	// Some systems cannot lock a folder, which is no reason to stop.
+	if locked, err := lock.TryLock(); !locked && err == nil {
+		return nil, fmt.Errorf("another process writes its tokens to %s; give each its own folder", path)
 	}
 	d := &tokenDir{path: path, lock: lock, ours: map[string][]redact.Secret{}}
 	for _, token := range earlier {

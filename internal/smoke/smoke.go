@@ -127,7 +127,7 @@ func (s *stage) prepare(ctx context.Context, job jobplan.Result, log hclog.Logge
 			clusters[login.Cluster] = hooks.Cluster{Config: s.consul.Config(nodeToken)}
 		}
 	}
-	s.node, err = hooks.Open(hooks.Config{Clusters: clusters, Logger: log})
+	s.node, err = hooks.Open(hooks.Config{Clusters: clusters, LedgerPath: consultoken.InMemory, Logger: log})
 	return err
 }
 
@@ -135,10 +135,7 @@ func (s *stage) runGroup(ctx context.Context, group jobplan.Group, job jobplan.R
 	if err := s.signer.Admit(group.Alloc); err != nil {
 		return nil, err
 	}
-	hook, err := s.node.NewHook(hooks.HookConfig{
-		Alloc: group.Alloc, Node: job.Node, Signer: s.signer,
-		Publish: func([]consultoken.Token) error { return nil },
-	})
+	hook, err := s.node.NewHook(hooks.HookConfig{Alloc: group.Alloc, Node: job.Node, Signer: s.signer})
 	if err != nil {
 		return nil, err
 	}

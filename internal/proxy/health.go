@@ -1,0 +1,80 @@
+package proxy
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/consulhook/consulhook/internal/follow"
+	"github.com/consulhook/consulhook/internal/nodestatus"
+	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+const (
+	// signingStuckAfter outlasts an election among Nomad's servers.
+	signingStuckAfter = 15 * time.Second
+	signingProbeEvery = 5 * time.Second
+	// nomadStuckAfter outlasts a restart of the Nomad client.
+	nomadStuckAfter = time.Minute
+)
+
+// Problems says what keeps the proxy from doing its job, in one sentence each.
+func (p *Proxy) Problems() []string {
+	problems := append([]string{}, p.options.Problems()...)
+	if failure := p.signing.Load(); failure != nil && time.Since(failure.Since) > signingStuckAfter {
+		problems = append(problems, fmt.Sprintf("Nomad does not sign identities, so no token can be replaced: %v", failure.Err))
+	}
+	for _, a := range p.followed() {
+		if failure := a.Failure(); failure != nil && time.Since(failure.Since) > nomadStuckAfter {
+			problems = append(problems, fmt.Sprintf("Nomad cannot be read, so no allocation is cleaned up: %v", failure.Err))
+			break
+		}
+	}
+	return append(problems, nodestatus.Problems(p.tokens.Statuses(), p.tokens.CheckLedger(), 2*p.options.Budget)...)
+}
+
+// Report describes the node, for `consulhook status`.
+func (p *Proxy) Report() nodestatus.Report {
+	notAdopted := map[string][]string{}
+	for _, a := range p.followed() {
+		notAdopted[a.ID] = a.failures()
+	}
+	report := nodestatus.New(p.tokens.Statuses(), notAdopted)
+	report.Running, report.Version, report.Problems = true, p.options.Version, p.Problems()
+	return report
+}
+
+func (p *Proxy) followed() []*allocation {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.allocations))
+}
+
+// noteSigning keeps track of whether signing works. After a failure it repeats the request
+// until that does, since the next start or replacement may be hours away.
+func (p *Proxy) noteSigning(err error, probe widmgr.Signer, req widmgr.Request) {
+	if reachedServers(err) {
+		p.signing.Store(nil)
+		return
+	}
+	failure := &follow.Failure{Since: time.Now(), Err: err}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closing.Err() != nil || !p.signing.CompareAndSwap(nil, failure) {
+		return
+	}
+	p.running.Go(func() {
+		for request.Sleep(p.closing, signingProbeEvery) == nil && p.signing.Load() == failure {
+			var next *follow.Failure
+			if _, err := p.sign(p.closing, probe, req); !reachedServers(err) {
+				next = &follow.Failure{Since: failure.Since, Err: err}
+			}
+			if !p.signing.CompareAndSwap(failure, next) || next == nil {
+				return
+			}
+			failure = next
+		}
+	})
+}
