@@ -191,7 +191,7 @@ func TestBootstrapServesTwoNomads(t *testing.T) {
 	must.ErrorContains(t, login(clusters[1].method, clusters[0]), "signature")
 
 	for _, c := range clusters {
-		must.StrContains(t, finish(t, 0, c.env, "doctor", "--strict").stdout.String(), fmt.Sprintf("auth method %q trusts", c.method))
+		must.StrContains(t, finish(t, 0, c.env, "doctor", "--strict", "--verbose").stdout.String(), fmt.Sprintf("auth method %q trusts", c.method))
 		must.Len(t, 1, consul.TokensOf(t, c.ended.ID))
 		finish(t, 0, c.env, "reap", "--apply", "--grace", "0s", "--sole-cluster", "--auth-method", c.method)
 		must.SliceEmpty(t, consul.TokensOf(t, c.ended.ID))

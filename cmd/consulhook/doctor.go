@@ -23,6 +23,7 @@ type doctorFlags struct {
 	doctor.Options
 	uses       []string
 	authMethod string
+	verbose    bool
 }
 
 func newDoctorCommand() *cobra.Command {
@@ -38,7 +39,8 @@ rules, and whether that allows what the templates read. Given --alloc, --job or
 --all, compare running allocations with their tokens and services in Consul.
 
 It only reads, never logs in, and works with unmodified Nomad. Run it with the
-environment of the program that fails. It exits 1 if any finding is an error.
+environment of the program that fails. It shows errors and warnings, and exits 1
+if there is an error.
 
 ` + jobsHelp,
 		Example: `  consulhook doctor
@@ -53,6 +55,7 @@ environment of the program that fails. It exits 1 if any finding is an error.
 	flags.StringVar(&f.Live.Alloc, "alloc", "", "compare the allocation with this `ID` with Consul; a prefix of the ID is enough")
 	flags.StringVar(&f.Live.Job, "job", "", "compare the allocations of the job with this `ID` with Consul")
 	flags.BoolVar(&f.Live.All, "all", false, "compare all allocations of the region with Consul")
+	flags.BoolVar(&f.verbose, "verbose", false, "also show what passed, and which checks were not made")
 	flags.StringSliceVar(&f.uses, "for", nil, "check that the tokens have the permissions for this `use`: nomad-client or reaper (repeatable)")
 	flags.StringVar(&f.authMethod, "auth-method", "", "the auth `method` for services and tasks, as given to bootstrap (default: the Nomad agent's, else nomad-workloads)")
 	flags.StringVar(&f.ServiceAuthMethod, "service-auth-method", "", "the auth `method` for services, if it differs from --auth-method")
@@ -97,7 +100,7 @@ func (f *doctorFlags) run(cmd *cobra.Command, args []string) error {
 		return errors.New("interrupted before the checks were done")
 	}
 	if !f.asJSON {
-		printFindings(cmd.OutOrStdout(), findings)
+		printFindings(cmd.OutOrStdout(), findings, f.verbose)
 	} else if err := jsonEncoder(cmd).Encode(doctorDocument{findings}); err != nil {
 		return err
 	}
@@ -137,11 +140,24 @@ func (f *doctorFlags) complete(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-func printFindings(w io.Writer, findings []doctor.Finding) {
+// printFindings shows the errors and warnings, and with verbose the rest too.
+func printFindings(w io.Writer, findings []doctor.Finding, verbose bool) {
 	heading, unchecked := "", 0
-	var faulty []doctor.System
+	var passed, faulty []string
 	levels := map[doctor.Level]int{}
 	for _, finding := range findings {
+		switch levels[finding.Level]++; {
+		case finding.Level == doctor.Error:
+			faulty = append(faulty, string(finding.System))
+		case finding.Level == doctor.Info && finding.Code == doctor.NotChecked:
+			unchecked++
+		}
+		if finding.Level == doctor.Info && !verbose {
+			if name := fmt.Sprintf("%s %s", finding.System, finding.Code); finding.Fix == doctor.NoFix && !slices.Contains(passed, name) {
+				passed = append(passed, name)
+			}
+			continue
+		}
 		if next := strings.TrimSpace(string(finding.System) + " " + printable(jobfile.Name(finding.File))); next != heading {
 			if heading != "" {
 				fmt.Fprintln(w)
@@ -149,23 +165,25 @@ func printFindings(w io.Writer, findings []doctor.Finding) {
 			heading = next
 			fmt.Fprintln(w, heading)
 		}
-		if finding.Code == doctor.NotChecked {
-			unchecked++
-		}
 		fmt.Fprintf(w, "  %-7s  %s: %s\n", finding.Level, finding.Code, printable(finding.Message))
 		if finding.Fix != doctor.NoFix {
 			fmt.Fprintf(w, "  %-7s  fix: %s\n", "", printable(finding.Fix))
 		}
-		if levels[finding.Level]++; finding.Level == doctor.Error && !slices.Contains(faulty, finding.System) {
-			faulty = append(faulty, finding.System)
-		}
 	}
-	if unchecked > 0 {
-		fmt.Fprintf(w, "\nChecks not made: %d.", unchecked)
+	if heading != "" {
+		fmt.Fprintln(w)
 	}
-	fmt.Fprintf(w, "\nErrors: %d", levels[doctor.Error])
-	for i, system := range faulty {
-		fmt.Fprint(w, []string{", in ", " and "}[min(i, 1)], system)
+	if len(passed) > 0 {
+		fmt.Fprintf(w, "Passed: %s.\n", strings.Join(passed, ", "))
+	}
+	if unchecked > 0 && verbose {
+		fmt.Fprintf(w, "Checks not made: %d.\n", unchecked)
+	} else if unchecked > 0 {
+		fmt.Fprintf(w, "Checks not made: %d; --verbose says why.\n", unchecked)
+	}
+	fmt.Fprintf(w, "Errors: %d", levels[doctor.Error])
+	if len(faulty) > 0 {
+		fmt.Fprint(w, ", in ", strings.Join(slices.Compact(faulty), " and "))
 	}
 	fmt.Fprintf(w, ". Warnings: %d.\n", levels[doctor.Warning])
 }

@@ -8,6 +8,9 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"sync/atomic"
+	"time"
+
+	"github.com/google/uuid"
 
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
@@ -31,6 +34,12 @@ func doctorInputCases() []doctorCase {
 		}
 	}
 	ownMethod := doctorTrusting(func(*doctorMethod) {})
+	plainJob := func(edit func(*doctorMethod)) func(*doctorRun) {
+		return func(r *doctorRun) {
+			r.job(doctorJob{group: `service { name = "web" }`})
+			r.trust(edit)
+		}
+	}
 	clientToken := func(rules func(*doctorRun) string) func(*doctorRun) {
 		return func(r *doctorRun) {
 			r.set("CONSUL_HTTP_TOKEN=" + r.consul.NewToken(r.t, rules(r)))
@@ -83,6 +92,16 @@ func doctorInputCases() []doctorCase {
 				r.mustKeepForeignFields()
 			}},
 
+		{name: "a token's variable, and no token", system: job, level: doctor.Warning, code: doctor.PlanWarning, says: []string{"CONSUL_TOKEN", "`consul {}`"}, cause: input("token-variable")},
+		{name: "a token's file, and another user", system: job, level: doctor.Warning, code: doctor.PlanWarning, says: []string{`"nobody"`, "CONSUL_HTTP_TOKEN"}, cause: input("token-file-other-user")},
+		{name: "a rule on an extra claim", system: job, level: info, code: doctor.NotChecked, says: []string{"extra_claims"},
+			cause: plainJob(func(m *doctorMethod) {
+				m.config.ClaimMappings["/extra_claims/team"] = "team"
+				m.rules[0].Selector = `value.team == "shop"`
+			})},
+		{name: "tokens expire, and no client has the proxy", system: job, level: fault, code: doctor.ProxyBypassed, says: []string{"no proxy is known", "nomad1"},
+			cause: plainJob(func(m *doctorMethod) { m.ttl = time.Hour })},
+
 		{name: "a template", system: job, level: fault, code: doctor.TokenLocal, says: []string{`service "back@dc3"`, `local to "dc1"`},
 			cause: func(r *doctorRun) { r.job(doctorJob{task: "consul {}\n" + template(`{{ service "back@dc3" }}`)}) }},
 
@@ -90,6 +109,8 @@ func doctorInputCases() []doctorCase {
 			cause: localToken(func(c *doctorCluster) *testutil.Consul { return c.replicating })},
 		{name: "without token replication", system: consul, level: fault, code: doctor.TokenLocal, says: []string{`local to datacenter "dc1"`, `in "dc2"`},
 			cause: localToken(func(c *doctorCluster) *testutil.Consul { return c.secondary })},
+		{name: "in a datacenter that replicates tokens", system: consul, level: fault, code: doctor.TokenNotFound,
+			cause: func(r *doctorRun) { r.set(r.replicating.Env(uuid.NewString())...) }},
 		{system: consul, level: fault, code: doctor.NoReplication, cause: func(r *doctorRun) { r.set(r.secondary.Env(r.consul.ManagementToken)...) }},
 
 		{name: "the keys are behind mutual TLS", system: consul, level: fault, code: doctor.JWKSUnreachable, says: []string{"verify_https_client", "bootstrap --copy-keys --auth-method n"},
@@ -129,6 +150,7 @@ func doctorProxyCases() []doctorCase {
 	pointAt := func(r *doctorRun, address string) {
 		r.rewriteAgent(nomad, `"Addr":"`+r.consul.Address, `"Addr":"`+address)
 	}
+	// More keys of the answer may follow the budget.
 	proxyWith := func(budget string, more func(*testutil.Proxy)) func(*doctorRun) {
 		return func(r *doctorRun) {
 			proxy := testutil.StartProxy(r.t, r.consul.Address)
@@ -146,6 +168,7 @@ func doctorProxyCases() []doctorCase {
 	return []doctorCase{
 		{system: nomad, level: doctor.Info, code: doctor.Proxy, says: []string{"up to 4s", "waits for 5s"}, cause: proxyWith("4", sound)},
 		{system: nomad, level: doctor.Warning, code: doctor.ProxyTimeout, says: []string{`timeout = "2m"`}, cause: proxyWith("60", sound)},
+		{system: nomad, level: doctor.Error, code: doctor.ProxyUnhealthy, says: []string{"the disk is full"}, cause: proxyWith(`4, "problems": ["the disk is full"]`, sound)},
 		{name: "just as long", system: nomad, level: doctor.Warning, code: doctor.ProxyTimeout, cause: proxyWith("5", sound)},
 		{system: nomad, level: doctor.Error, code: doctor.ProxyUnreachable, says: []string{"connection refused"}, cause: func(r *doctorRun) { pointAt(r, r.refusingAddress()) }},
 		{name: "HTTP in the consul block", system: nomad, level: doctor.Error, code: doctor.WrongScheme, says: []string{"speaks HTTPS", "`ssl = true`"},

@@ -1,13 +1,28 @@
 package main
 
 import (
+	"net/http"
 	"strings"
 	"testing"
 
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/doctor"
+	"github.com/consulhook/consulhook/testutil"
 )
+
+// doctor returns a run on the job files with these texts, or else on all that runs.
+func (r *proxyRig) doctor(t *testing.T, jobs ...string) *doctorRun {
+	run := (&doctorCluster{consul: r.consul, nomad: r.nomad}).newRun(t)
+	run.set(r.consul.Env(r.consul.ManagementToken)...)
+	for _, job := range jobs {
+		run.add(run.file("job.nomad.hcl", job))
+	}
+	if jobs == nil {
+		run.add("--all")
+	}
+	return run
+}
 
 func TestDoctorBehindTheProxy(t *testing.T) {
 	t.Parallel()
@@ -40,7 +55,7 @@ func TestDoctorBehindTheProxy(t *testing.T) {
 	all = r.findings()
 	must.Eq(t, 2, len(all)-len(all.at(doctor.Info)), must.Sprint(all))
 	all.at(doctor.Warning).find(t, doctor.RestartUnsafe, alloc.ID, `service "added"`)
-	all.at(doctor.Error).find(t, doctor.TokenGone, twin.ID, `service "web-blue"`, "--check-every")
+	all.at(doctor.Error).find(t, doctor.TokenGone, twin.ID, `service "web-blue"`, "consulhook status")
 
 	refused := cluster.newRun(t)
 	refused.awaitEvent(r.nomad.Submit(t, doctorJob{id: "refused", group: "service {\n name = \"audience\"\n identity { aud = [\"vault.io\"] }\n}"}.hcl()), "Setup Failure")
@@ -50,4 +65,17 @@ func TestDoctorBehindTheProxy(t *testing.T) {
 	rig.killProxy()
 	cluster.newRun(t).findings().at(doctor.Error).find(t, doctor.ProxyUnreachable, rig.address)
 	rig.startProxy(t)
+
+	deleteOwnToken(t, rig.consul, rig.nodeToken)
+	rig.awaitProxyHealth(t, http.StatusServiceUnavailable, "refuses the node's token")
+	cluster.newRun(t).findings().at(doctor.Error).find(t, doctor.ProxyUnhealthy, rig.address, "refuses the node's token")
+}
+
+// deleteOwnToken deletes the token that has this secret.
+func deleteOwnToken(t testing.TB, consul *testutil.Consul, secret string) {
+	t.Helper()
+	self, _, err := consul.ClientWith(t, secret).ACL().TokenReadSelf(nil)
+	must.NoError(t, err)
+	_, err = consul.Client.ACL().TokenDelete(self.AccessorID, nil)
+	must.NoError(t, err)
 }

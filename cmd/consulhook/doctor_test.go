@@ -253,8 +253,11 @@ func TestDoctor(t *testing.T) {
 		r := cluster.newRun(t)
 		r.proxy(doctor.Nomad).Inject(testutil.Match{}, testutil.Answer(http.StatusBadGateway, "\x1b[2Jgone"))
 		output := finish(t, 1, r.env, r.args...).stdout.String()
-		must.StrHasPrefix(t, "consul\n  info     connected: Consul answers at", output)
-		must.StrContains(t, output, "\nnomad\n  error    server-error: ")
+		must.StrHasPrefix(t, "nomad\n  error    server-error: ", output)
+		must.StrContains(t, output, "\n\nPassed: consul connected, consul token-valid, consul version")
+		must.StrContains(t, output, "\nChecks not made: 1; --verbose says why.\n")
+		must.StrNotContains(t, output, "  info  ")
+		must.StrHasPrefix(t, "consul\n  info     connected: Consul answers at", finish(t, 1, r.env, append(r.args, "--verbose")...).stdout.String())
 		must.StrContains(t, output, "\n           fix: check NOMAD_REGION")
 		must.StrHasSuffix(t, "\nErrors: 1, in nomad. Warnings: 0.\n", output)
 		must.StrNotContains(t, output, "\x1b")
@@ -282,7 +285,7 @@ func documentedDoctorCodes(t *testing.T) (codes []doctor.Code) {
 func TestDoctorCodesAreCausedAndDocumented(t *testing.T) {
 	t.Parallel()
 	var caused []doctor.Code
-	for _, c := range append(slices.Concat(doctorCases(), doctorLiveCases()), doctorSecondClientCase(), doctorSecondNomadCase()) {
+	for _, c := range append(slices.Concat(doctorCases(), doctorLiveCases(), doctorAgentCases()), doctorSecondClientCase(), doctorSecondNomadCase()) {
 		caused = append(caused, c.code)
 	}
 	documented := documentedDoctorCodes(t)

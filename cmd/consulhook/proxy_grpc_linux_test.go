@@ -16,10 +16,12 @@ import (
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
+	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/devconsul"
+	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -126,7 +128,7 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 	}
 	socket, proxyGRPC := holdSocket(t, "127.0.0.1:0")
 	var restart func()
-	r.nomad = testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: r.consul.Address, ConsulToken: r.nodeToken, BeforeStart: func(n *testutil.Nomad) {
+	r.nomad = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, ConsulAddress: r.consul.Address, ConsulToken: r.nodeToken, BeforeStart: func(n *testutil.Nomad) {
 		r.env = append(r.consul.Env(r.nodeToken), "NOMAD_ADDR="+n.Address, "CONSUL_HTTP_ADDR="+r.toConsul.Address, "CONSUL_GRPC_ADDR="+consulGRPC)
 		r.args = []string{"--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--grpc-listen", proxyGRPC}
 		r.address = freeAddress(t)
@@ -134,8 +136,13 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 		n.Reconfigure(t, r.pointAtProxy)
 	}})
 	r.consul.Trust(t, testutil.Trust{JWKSURL: r.nomad.JWKSURL(), MaxTokenTTL: lifetime})
+	routed := fmt.Sprintf(gatewayBehindProxy, proxyGRPC)
+	direct := strings.Replace(routed, "CONSUL_GRPC_ADDR", "UNUSED", 1)
+	must.SliceEmpty(t, r.doctor(t, routed).findings().at(doctor.Error))
+	r.doctor(t, direct).findings().at(doctor.Error).find(t, doctor.ProxyBypassed, "door", "CONSUL_GRPC_ADDR", proxyGRPC)
+
 	began := time.Now()
-	alloc := r.nomad.Run(t, fmt.Sprintf(gatewayBehindProxy, proxyGRPC))
+	alloc := r.nomad.Run(t, routed)
 	client := readEnvoyBootstrap(t, filepath.Join(r.nomad.DataDir, "alloc", alloc.ID, "connect-ingress-door/secrets/envoy_bootstrap.json"))
 	must.Eq(t, "http://"+proxyGRPC, client.url)
 
@@ -157,8 +164,23 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 	status, err := client.watchEndpoints(t.Context(), func([]byte) { t.Fatal("Consul served an expired token") })
 	must.NoError(t, err)
 	must.Eq(t, grpcUnauthenticated, status)
+	must.SliceEmpty(t, r.doctor(t).findings().at(doctor.Error))
 	r.nomad.Stop(t, alloc)
 	r.awaitTokens(t, alloc, 0)
+
+	t.Run("a gateway that bypasses the proxy, and whose token is then deleted", func(t *testing.T) {
+		job := r.nomad.Submit(t, strings.NewReplacer(`job "gateway"`, `job "direct"`, "network {", "restart { attempts = 0 }\nnetwork {").Replace(direct))
+		alloc := r.nomad.AwaitAlloc(t, job, nomadapi.AllocClientStatusRunning)
+		r.awaitInstances(t, alloc, 1)
+		r.doctor(t).findings().at(doctor.Error).find(t, doctor.ProxyBypassed, alloc.ID, "CONSUL_GRPC_ADDR")
+
+		r.deleteTokens(t, "door")
+		r.awaitTokens(t, alloc, 1)
+		r.doctor(t).findings().at(doctor.Error).find(t, doctor.TokenGone, alloc.ID, "connect-ingress-door", "nomad alloc stop")
+		// As on stock, Envoy must not start again with the dead secret.
+		must.NoError(t, r.nomad.Client.Allocations().Restart(alloc, "connect-ingress-door", nil))
+		r.doctor(t).awaitEvent(job, "error creating bootstrap configuration")
+	})
 }
 
 func TestProxyPassesGRPCOnWithAndWithoutTLS(t *testing.T) {

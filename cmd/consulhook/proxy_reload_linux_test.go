@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -14,24 +13,9 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/testutil"
 )
-
-// awaitProxyHealth waits until /health has that status and all the texts, and returns its body.
-func (r *proxyRig) awaitProxyHealth(t testing.TB, want int, texts ...string) (body string) {
-	t.Helper()
-	testutil.Eventually(t, func() error {
-		var status int
-		status, body = r.page(t, "/health")
-		for _, text := range texts {
-			if status != want || !strings.Contains(body, text) {
-				return fmt.Errorf("/health says %d %q, not %d with %q", status, body, want, text)
-			}
-		}
-		return nil
-	})
-	return body
-}
 
 func TestProxyUsesRenewedCertificates(t *testing.T) {
 	t.Parallel()
@@ -49,6 +33,8 @@ func TestProxyUsesRenewedCertificates(t *testing.T) {
 	series := fmt.Sprintf(`{file=%q,use="nomad-rpc-cert"}`, nomadCert)
 	must.Eq(t, float64(expired.Unix()), r.metric(t, "certificate_expiry_timestamp_seconds"+series))
 	must.Zero(t, r.metric(t, "consul_outage"))
+
+	r.doctor(t).findings().at(doctor.Error).find(t, doctor.ProxyUnreachable, r.address, "has expired", "--tls-cert")
 
 	// No signal is needed.
 	issue(time.Now().Add(time.Hour))
@@ -75,12 +61,7 @@ func TestProxyFollowsTheNodesToken(t *testing.T) {
 	save := func(token string) {
 		must.NoError(t, os.WriteFile(file, []byte(token+"\n"), 0o600))
 	}
-	remove := func(token string) {
-		self, _, err := r.consul.ClientWith(t, token).ACL().TokenReadSelf(nil)
-		must.NoError(t, err)
-		_, err = r.consul.Client.ACL().TokenDelete(self.AccessorID, nil)
-		must.NoError(t, err)
-	}
+	remove := func(token string) { deleteOwnToken(t, r.consul, token) }
 	wrong := uuid.NewString()
 	save(wrong)
 	r.env = append(r.env, "CONSUL_HTTP_TOKEN=", "CONSUL_HTTP_TOKEN_FILE="+file)

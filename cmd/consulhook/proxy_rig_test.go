@@ -359,3 +359,19 @@ func (r *proxyRig) failureOf(t testing.TB, job *api.Job) (alloc *api.Allocation,
 	}
 	return alloc, events
 }
+
+// awaitProxyHealth waits until /health has that status and all the texts, and returns its body.
+func (r *proxyRig) awaitProxyHealth(t testing.TB, want int, texts ...string) (body string) {
+	t.Helper()
+	testutil.Eventually(t, func() error {
+		var status int
+		status, body = r.page(t, "/health")
+		for _, text := range texts {
+			if status != want || !strings.Contains(body, text) {
+				return fmt.Errorf("/health says %d %q, not %d with %q", status, body, want, text)
+			}
+		}
+		return nil
+	})
+	return body
+}

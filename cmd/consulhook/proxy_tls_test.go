@@ -8,6 +8,7 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -62,5 +63,14 @@ func TestProxyWithMutualTLSAndTokensThatExpire(t *testing.T) {
 	r.awaitRendered(t, alloc, "third")
 	die()
 	r.awaitHealth(t, job.name+"-web", consulapi.HealthCritical)
+	must.SliceEmpty(t, r.doctor(t).findings().at(doctor.Error))
+
+	// The proxy is removed with no drain.
+	r.killProxy()
+	r.restartNomad(t, func(options *testutil.NomadOptions) { options.ConsulAddress = r.consul.Address })
+	r.doctor(t).findings().at(doctor.Error).find(t, doctor.TokenGone, alloc.ID, `task "`+job.name)
+
+	r.startProxy(t)
+	r.restartNomad(t, r.pointAtProxy)
 	r.stopAndLeaveNothing(t, alloc)
 }

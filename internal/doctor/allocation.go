@@ -2,78 +2,91 @@ package doctor
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
+	"strings"
 
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
-	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
+	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 	"github.com/consulhook/consulhook/taskenv"
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// allocation is an allocation, and what it should have in Consul.
+// allocation is a real allocation, or the plan of a job file's group, and what it should have in Consul.
 type allocation struct {
 	*api.Allocation
-	// node has only its ID and name if it could not be read.
-	node  *api.Node
-	group *api.TaskGroup
-	// workloads is empty if unplanned is set.
-	workloads []*workload
+	// node has only its ID and name if it could not be read. nodeIDs are those that run it, or could.
+	node    *api.Node
+	nodeIDs []string
+	group   *api.TaskGroup
+	trust   trust
+	// datacenter is Consul's, and nomadVersion the client's.
+	datacenter, nomadVersion string
+	workloads                []*workload
+	tasks                    []*task
+
+	// planned is set for a job file's group, and warnings are those of its plan.
+	planned  bool
+	warnings []string
+
+	// unplanned is why a real one's workloads are not known.
 	unplanned error
-	// refusals are about the services that are left out because their names cannot work.
-	refusals []Finding
+	// refused are the services that are left out of the group because their names cannot work.
+	refused []refusedName
 	// historyLost is set if Nomad has dropped the version of the job that the allocation started with.
 	historyLost bool
 	// hooked is set if the proxy or the hook makes the logins on its node.
 	hooked bool
+	// agent is its Consul agent. catalog is nil if it was not read, and view if that is not the agent which doctor asks.
+	agent   consulNode
+	catalog *catalog
+	view    *agentView
 }
 
-// workload is a service or a task of an allocation.
+type refusedName struct {
+	*hooks.NameError
+	hasIdentity bool
+}
+
+// workload is a service or a task that has a login, or a service that is registered without one.
 type workload struct {
 	hooks.Login
 	alloc *allocation
-	// hasIdentity is false for a service that Nomad makes no login for.
-	hasIdentity bool
-	hasSidecar  bool
+	// service is empty for a task.
+	service *api.Service
+	// hasIdentity is false if Nomad makes no login. implicit is set if a job file leaves the identity to the servers.
+	hasIdentity, implicit bool
+	claims                widmgr.Claims
+	// login is what would happen if it logged in now.
+	login prediction
 	// clash is a service of another name whose name and port join into the same instance ID.
 	clash *workload
 	// added is set for a service that an update in place added or renamed.
 	added bool
 
-	// token is nil if it is gone, or if the tokens could not be read.
-	token *loginToken
+	// token is its newest one, and oldest the oldest that is still live. Both are nil if there is none, or if they could not be read.
+	token, oldest *loginToken
 	// grantsSure is false if the token may be that of another workload, which has other grants.
 	grantsSure bool
 	loss       *loss
-	inCatalog  bool
 }
 
-// read returns the allocations that still exist. progress may be nil.
-func (l *look) read(ctx context.Context, ids []string, progress func(done, total int)) ([]*allocation, error) {
-	var done atomic.Int64
-	allocs, err := readEach[api.Allocation](ctx, l.nomad.client, "alloc", "/v1/allocation/", ids, func() {
-		if progress != nil {
-			progress(int(done.Add(1)), len(ids))
-		}
-	})
-	if err != nil {
-		return nil, err
-	}
-	nodes, _ := l.nomad.readyNodes(ctx, "") // observe reports the error.
-	byID := map[string]*api.Node{}
-	for _, node := range nodes {
-		byID[node.ID] = node
-	}
-	allocations := mapped(allocs, func(alloc *api.Allocation) *allocation {
-		return newAllocation(alloc, cmp.Or(byID[alloc.NodeID], &api.Node{ID: alloc.NodeID, Name: alloc.NodeName}))
-	})
-	return allocations, request.ForEach(ctx, allocations, l.readHistory)
+// task is any task, with or without a login.
+type task struct {
+	*api.Task
+	alloc *allocation
+	// own is nil if it has no login to the default cluster.
+	own         *workload
+	hasIdentity bool
+	// templates are what the job says, unless event says what they wait for or failed on.
+	templates jobplan.Templates
+	event     string
 }
 
 // standIn names the identity of a service that has none. The planner would skip it, but Nomad registers it.
@@ -81,7 +94,7 @@ const standIn = "none"
 
 func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 	alloc.ClientStatus = settledStatus(alloc.ClientStatus, alloc.TaskStates)
-	a := &allocation{Allocation: alloc, node: node}
+	a := &allocation{Allocation: alloc, node: node, nodeIDs: []string{node.ID}, agent: consulNodeOf(node), nomadVersion: node.Attributes["nomad.version"]}
 	if a.group, a.unplanned = taskenv.Group(alloc); a.unplanned != nil {
 		a.group = &api.TaskGroup{}
 		return a
@@ -96,69 +109,117 @@ func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 		wanted, err = hooks.Wanted(alloc, node)
 	}
 	a.unplanned = err
-	for _, login := range wanted.Logins {
-		if login.Cluster == consultoken.DefaultCluster {
-			connect := serviceOf(a.group, login).Connect
-			a.workloads = append(a.workloads, &workload{Login: login, alloc: a, hasIdentity: login.Identity != standIn, hasSidecar: connect != nil && connect.SidecarService != nil})
-		}
-	}
 	byInstance := map[string]*workload{}
-	for _, w := range a.workloads {
+	for _, login := range where(wanted.Logins, func(login hooks.Login) bool { return login.Cluster == consultoken.DefaultCluster }) {
+		w := a.addWorkload(login)
 		if other := byInstance[w.Instance]; other != nil && w.Instance != "" && other.Name != w.Name {
 			w.clash, other.clash = other, w
 		}
 		byInstance[w.Instance] = w
 	}
+	a.addTasks(jobplan.TemplatesOf(a.group))
 	return a
+}
+
+func (a *allocation) addWorkload(login hooks.Login) *workload {
+	w := &workload{Login: login, alloc: a, service: serviceOf(a.group, login), hasIdentity: login.Identity != standIn}
+	a.workloads = append(a.workloads, w)
+	return w
+}
+
+// serviceOf returns the block that a service's login is for.
+func serviceOf(group *api.TaskGroup, login hooks.Login) *api.Service {
+	services := group.Services
+	if login.Task != "" {
+		services = cmp.Or(find(group.Tasks, func(task *api.Task) bool { return task.Name == login.Task }), &api.Task{}).Services
+	}
+	return cmp.Or(find(services, func(service *api.Service) bool {
+		return service.Name == login.Workload && service.Identity != nil && service.Identity.Name == login.Identity
+	}), &api.Service{})
+}
+
+func (a *allocation) addTasks(templates []jobplan.Templates) {
+	templatesOf := groupBy(templates, func(t jobplan.Templates) string { return t.Task })
+	own := groupBy(where(a.workloads, func(w *workload) bool { return w.Kind == widmgr.KindTask }), func(w *workload) string { return w.Task })
+	for _, spec := range a.group.Tasks {
+		t := &task{Task: spec, alloc: a, own: cmp.Or(own[spec.Name]...), event: templateEvent(a.stateOf(spec.Name))}
+		t.hasIdentity = slices.ContainsFunc(spec.Identities, func(id *api.WorkloadIdentity) bool { return id != nil && strings.HasPrefix(id.Name, "consul_") })
+		if t.event != "" {
+			t.templates.Reads = jobtemplate.Awaited(t.event)
+		} else if len(templatesOf[spec.Name]) > 0 && (a.planned || t.started()) {
+			t.templates = templatesOf[spec.Name][0]
+		}
+		a.tasks = append(a.tasks, t)
+	}
+}
+
+// templateEvent returns the event that says what a task's templates wait for or failed on, or "".
+func templateEvent(task api.TaskState) string {
+	for i, event := range slices.Backward(task.Events) {
+		waits := i == len(task.Events)-1 && task.State == taskPending && strings.HasPrefix(event.DisplayMessage, "Missing: ")
+		if waits || task.Failed && strings.HasPrefix(event.DisplayMessage, "Template failed") && len(jobtemplate.Awaited(event.DisplayMessage)) > 0 {
+			return event.DisplayMessage
+		}
+	}
+	return ""
 }
 
 // leaveOut takes a service whose name is refused out of the group, so that it hides no fault of the others.
 func (a *allocation) leaveOut(err error) (removed bool) {
 	const most = 20
 	refusal, refused := errors.AsType[*hooks.NameError](err)
-	if !refused || len(a.refusals) >= most {
+	if !refused || len(a.refused) >= most {
 		return false
 	}
 	services := &a.group.Services
-	if i := slices.IndexFunc(a.group.Tasks, func(task *api.Task) bool { return task.Name == refusal.Task }); i >= 0 {
-		services = &a.group.Tasks[i].Services
+	if task := find(a.group.Tasks, func(task *api.Task) bool { return task.Name == refusal.Task }); task != nil {
+		services = &task.Services
 	}
 	i := slices.IndexFunc(*services, func(service *api.Service) bool { return service.Name == refusal.Service })
-	if i < 0 {
-		return false
+	if i >= 0 {
+		a.refused = append(a.refused, refusedName{refusal, (*services)[i].Identity.Name != standIn})
+		*services = slices.Delete(*services, i, i+1)
 	}
-	finding := nameRefused(refusal.Error())
-	switch {
-	case (*services)[i].Identity.Name == standIn:
-		finding = Job.notChecked(refusal.Error(), "that service in the catalog", "write its name without variables")
-	// It was added in place, and Nomad may have registered it with the agent's token.
-	case a.live():
-		finding.Level = Warning
-	}
-	a.refusals, *services = append(a.refusals, finding), slices.Delete(*services, i, i+1)
-	return true
+	return i >= 0
 }
 
-// name marks a finding as being about this allocation.
-func (a *allocation) name(finding Finding) Finding {
-	finding.Allocation = a.ID
-	return finding.about(fmt.Sprintf("allocation %s (%s)", a.ID, a.Name))
+// markAdded compares with the version that the allocation started with, or else
+// with the oldest that Nomad still has of those that came later.
+func (a *allocation) markAdded(versions []*api.Job) {
+	first, byNumber := a.Job, groupBy(versions, func(job *api.Job) uint64 { return *job.Version })
+	for *first.JobModifyIndex > a.CreateIndex && *first.Version > 0 && byNumber[*first.Version-1] != nil {
+		first = byNumber[*first.Version-1][0]
+	}
+	a.historyLost = *first.JobModifyIndex > a.CreateIndex && *first.Version > 0
+	group := first.LookupTaskGroup(a.TaskGroup)
+	for _, w := range a.workloads {
+		w.added = w.Kind == widmgr.KindService && w.hasIdentity && group != nil && serviceOf(group, w.Login).Identity == nil
+	}
 }
 
-// replace is the command that makes Nomad start the allocation anew, with new logins.
+// replace is the advice to make Nomad start the allocation anew, with new logins.
 func (a *allocation) replace() string {
-	return fmt.Sprintf("`nomad alloc stop -detach -namespace %s %s`", word(a.Namespace), a.ID)
+	return fmt.Sprintf("run `nomad alloc stop -detach -namespace %s %s`", word(a.Namespace), a.ID)
 }
 
 // settledStatus counts an allocation as failed once its set-up has. Nomad says "pending" for a moment longer.
 func settledStatus(clientStatus string, tasks map[string]*api.TaskState) string {
-	failed := func(event *api.TaskEvent) bool { return event.Type == api.TaskSetupFailure }
-	for _, task := range tasks {
-		if clientStatus == api.AllocClientStatusPending && task != nil && slices.ContainsFunc(task.Events, failed) {
-			return api.AllocClientStatusFailed
-		}
+	if clientStatus == api.AllocClientStatusPending && setupFailure(tasks) != nil {
+		return api.AllocClientStatusFailed
 	}
 	return clientStatus
+}
+
+// setupFailure returns the newest event that says why an allocation could not be set up, or nil. Every task gets the same.
+func setupFailure(tasks map[string]*api.TaskState) (newest *api.TaskEvent) {
+	for _, task := range tasks {
+		for _, event := range cmp.Or(task, &api.TaskState{}).Events {
+			if event.Type == api.TaskSetupFailure && (newest == nil || event.Time > newest.Time) {
+				newest = event
+			}
+		}
+	}
+	return newest
 }
 
 // holdsTokens reports whether an allocation has made its logins, and has not ended.
@@ -166,13 +227,18 @@ func holdsTokens(clientStatus string, tasks map[string]*api.TaskState) bool {
 	return clientStatus == api.AllocClientStatusRunning || clientStatus == api.AllocClientStatusPending && isSetUp(tasks)
 }
 
-// isSetUp reports whether a task has an event after "Received", which happens
-// only after the logins.
+// isSetUp reports whether a task has an event after "Received", which happens only after the logins.
 func isSetUp(tasks map[string]*api.TaskState) bool { return !loginWindow(0, tasks).end.IsZero() }
 
 func (a *allocation) live() bool {
-	return a.DesiredStatus == api.AllocDesiredStatusRun && holdsTokens(a.ClientStatus, a.TaskStates)
+	return !a.planned && a.DesiredStatus == api.AllocDesiredStatusRun && holdsTokens(a.ClientStatus, a.TaskStates)
 }
+
+func (a *allocation) hasServices() bool {
+	return slices.ContainsFunc(a.workloads, (*workload).isRegistered)
+}
+
+func (a *allocation) hasAgent() bool { return a.agent.name != "" && consul.FitsInURL(a.agent.name) }
 
 const (
 	taskPending = "pending"
@@ -180,20 +246,41 @@ const (
 	taskDead    = "dead"
 )
 
-func (a *allocation) task(name string) api.TaskState {
-	return *cmp.Or(a.TaskStates[name], &api.TaskState{})
+func (a *allocation) stateOf(task string) api.TaskState {
+	return *cmp.Or(a.TaskStates[task], &api.TaskState{})
+}
+
+// started reports whether the task runs, and so has rendered its templates.
+func (t *task) started() bool { return t.alloc.stateOf(t.Name).State == taskRunning }
+
+func (t *task) token() *workloadToken {
+	if t.own == nil {
+		return nil
+	}
+	return t.own.held()
+}
+
+// held returns the workload's token if that is known, and else the one that a login would get now, which may be nil.
+func (w *workload) held() *workloadToken {
+	if w.token == nil || !w.grantsSure {
+		return w.login.token
+	}
+	selector := cmp.Or(w.login.selector, fmt.Sprintf("value.nomad_%s == %q", w.Kind, w.Name))
+	return &workloadToken{grants: w.token.grants, datacenter: w.alloc.datacenter, method: w.token.AuthMethod, selector: selector}
 }
 
 // needsToken is false once the workload's task has ended.
-func (w *workload) needsToken() bool { return w.hasIdentity && w.alloc.task(w.Task).State != taskDead }
+func (w *workload) needsToken() bool {
+	return w.hasIdentity && w.alloc.stateOf(w.Task).State != taskDead
+}
 
 // isRegistered reports whether Nomad should have the workload in Consul now.
 func (w *workload) isRegistered() bool {
 	if w.Kind != widmgr.KindService || w.Task != "" {
-		return w.Kind == widmgr.KindService && w.alloc.task(w.Task).State == taskRunning
+		return w.Kind == widmgr.KindService && w.alloc.stateOf(w.Task).State == taskRunning
 	}
 	return slices.ContainsFunc(w.alloc.group.Tasks, func(task *api.Task) bool {
-		return (task.Lifecycle == nil || task.Lifecycle.Hook != api.TaskLifecycleHookPoststop) && w.alloc.task(task.Name).State != taskDead
+		return (task.Lifecycle == nil || task.Lifecycle.Hook != api.TaskLifecycleHookPoststop) && w.alloc.stateOf(task.Name).State != taskDead
 	})
 }
 
@@ -217,4 +304,15 @@ type consulNode struct{ datacenter, name string }
 
 func consulNodeOf(node *api.Node) consulNode {
 	return consulNode{node.Attributes["consul.datacenter"], node.Attributes["unique.consul.name"]}
+}
+
+// clientsByAgent names the Nomad clients that use each Consul agent.
+func clientsByAgent(nodes []*api.Node) map[consulNode][]string {
+	byAgent := map[consulNode][]string{}
+	for agent, clients := range groupBy(nodes, consulNodeOf) {
+		if agent.name != "" {
+			byAgent[agent] = distinct(mapped(clients, func(node *api.Node) string { return fmt.Sprintf("%q (%.8s)", node.Name, node.ID) }))
+		}
+	}
+	return byAgent
 }

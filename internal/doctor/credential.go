@@ -2,20 +2,42 @@ package doctor
 
 import (
 	"fmt"
+	"net/url"
 	"os"
 	"strings"
 	"unicode"
 
+	"github.com/google/uuid"
+
+	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/internal/textfile"
 )
 
 const (
+	consulAddressVariable = "CONSUL_HTTP_ADDR"
 	consulTokenVariable   = "CONSUL_HTTP_TOKEN"
 	consulFileVariable    = "CONSUL_HTTP_TOKEN_FILE"
-	consulIgnoredVariable = "CONSUL_TOKEN"
-	nomadTokenVariable    = "NOMAD_TOKEN"
+	nomadAddressVariable  = "NOMAD_ADDR"
 )
+
+// environment holds the variables that doctor runs with.
+type environment map[string]string
+
+func (e environment) inTask() bool { return e["NOMAD_ALLOC_ID"] != "" }
+
+// endpoint is the address that a client uses, and the variable that sets it, with its value.
+type endpoint struct{ url, variable, value string }
+
+func (e endpoint) hasStrays() bool { return e.value != withoutStrays(e.value) }
+
+func (e endpoint) String() string {
+	if e.value == "" {
+		return fmt.Sprintf("%s (the default, as %s is not set)", request.WithoutPassword(e.url), e.variable)
+	}
+	return fmt.Sprintf("%s (from %s)", request.WithoutPassword(e.url), e.variable)
+}
 
 // credential is the token that a system's own client would send.
 type credential struct {
@@ -23,43 +45,65 @@ type credential struct {
 	source string
 	// secret has no stray characters, so that later checks can go on. It may be empty.
 	secret redact.Secret
-	// broken says that a client would not start with these settings.
-	broken bool
-	// faultyFile says that the token file holds nothing that a request can carry.
-	faultyFile bool
+	// strays are the characters around the token in its variable. fileHasStrays says that its file has some.
+	strays        string
+	fileHasStrays bool
+	// fileErr is why the token's file cannot be read, and lookupErr the same for the lookup file.
+	fileErr, lookupErr error
+	// overrides is set if the file wins over another token in the variable, and ignored if CONSUL_TOKEN holds another.
+	overrides, ignored bool
 	// others are the system's other tokens at hand.
-	others   []redact.Secret
-	findings []Finding
+	others []redact.Secret
 }
 
-func (c *credential) empty() bool { return c.secret.Reveal() == "" }
+func (c credential) empty() bool { return c.secret.Reveal() == "" }
 
 func withoutStrays(value string) string {
 	return strings.TrimFunc(value, func(r rune) bool { return unicode.IsSpace(r) || !unicode.IsGraphic(r) || r == '"' || r == '\'' })
 }
 
-func fromVariable(system System, variable string, hidden *secrets) credential {
-	raw := os.Getenv(variable)
-	clean := withoutStrays(raw)
-	c := credential{source: variable, secret: hidden.add(clean)}
-	if clean == raw {
+func (f *facts) credentialIn(variable string) credential {
+	clean := withoutStrays(f.env[variable])
+	return credential{source: variable, secret: f.hidden.add(clean), strays: strings.Replace(f.env[variable], clean, "", 1)}
+}
+
+// consulCredential follows Consul's client: a file that is not empty wins over the variable.
+func (f *facts) consulCredential() credential {
+	c := f.credentialIn(consulTokenVariable)
+	if path := f.env[consulFileVariable]; path != "" {
+		file := credential{source: fmt.Sprintf("the file %q (%s)", path, consulFileVariable)}
+		file.secret, file.fileHasStrays, file.fileErr = readTokenFile(path, f.hidden)
+		if file.overrides = file.fileErr == nil && !c.empty() && c.secret.Reveal() != file.secret.Reveal(); file.overrides {
+			file.others = append(file.others, c.secret)
+		}
+		if !file.empty() || file.fileHasStrays || file.fileErr != nil || c.empty() {
+			c = file
+		}
+	}
+	if other := f.credentialIn("CONSUL_TOKEN"); !other.empty() && other.secret.Reveal() != c.secret.Reveal() && c.fileErr == nil {
+		c.ignored, c.others = true, append(c.others, other.secret)
+	}
+	return c
+}
+
+func (c credential) withLookupFile(path string, hidden *secrets) credential {
+	if path == "" {
 		return c
 	}
-	before, after, _ := strings.Cut(raw, clean)
-	level, effect := Error, "so clients cannot use it"
-	if strings.Trim(raw, " \t") == clean {
-		level, effect = Warning, "which HTTP drops but other uses of the value keep"
+	secret, _, err := readTokenFile(path, hidden)
+	if c.lookupErr = err; err == nil {
+		c.others = append(c.others, secret)
 	}
-	c.findings = []Finding{system.found(level, TokenWhitespace,
-		fmt.Sprintf("%s has the stray characters %+q around the token, %s", variable, before+after, effect),
-		fmt.Sprintf("set %s to the bare token, with no white space, line end or quotes in the value", variable))}
 	return c
 }
 
 // readTokenFile returns the bare token, and whether a client, which only trims
-// white space, would read the same.
-func readTokenFile(path string, hidden *secrets) (secret redact.Secret, bare bool, err error) {
-	hidden.addPath(path)
+// white space, would read something else.
+func readTokenFile(path string, hidden *secrets) (secret redact.Secret, hasStrays bool, err error) {
+	// A token may have been put where the name of its file belongs.
+	if value := withoutStrays(path); uuid.Validate(value) == nil {
+		hidden.add(value)
+	}
 	text, err := textfile.Read(path)
 	if err != nil {
 		return redact.Secret{}, false, err
@@ -67,71 +111,10 @@ func readTokenFile(path string, hidden *secrets) (secret redact.Secret, bare boo
 	token := withoutStrays(text)
 	// A pipe gives its text once, so a second read would prove nothing.
 	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-		return hidden.add(token), strings.TrimSpace(text) == token, err
+		return hidden.add(token), strings.TrimSpace(text) != token, err
 	}
 	raw, err := os.ReadFile(path)
-	return hidden.add(token), strings.TrimSpace(string(raw)) == token, err
-}
-
-// consulCredential follows Consul's client: a file that is not empty wins over the variable.
-func consulCredential(hidden *secrets) credential {
-	c := fromVariable(Consul, consulTokenVariable, hidden)
-	if path := os.Getenv(consulFileVariable); path != "" {
-		c = withTokenFile(c, path, hidden)
-	}
-	ignored := hidden.add(withoutStrays(os.Getenv(consulIgnoredVariable)))
-	if ignored.Reveal() == "" || ignored.Reveal() == c.secret.Reveal() || c.broken {
-		return c
-	}
-	c.others = append(c.others, ignored)
-	level, sent := Warning, "another token, from "+c.source
-	fix := `unset CONSUL_TOKEN; or, if it holds the right token, run ` + "`" + `unset CONSUL_HTTP_TOKEN_FILE; export CONSUL_HTTP_TOKEN="$CONSUL_TOKEN"` + "`"
-	if c.empty() {
-		level, sent, fix = Error, "no token", "run `"+`export CONSUL_HTTP_TOKEN="$CONSUL_TOKEN"`+"`"
-	}
-	c.findings = append(c.findings, Consul.found(level, TokenVariableIgnored,
-		"CONSUL_TOKEN is set, but Consul's clients do not read it: they read CONSUL_HTTP_TOKEN, and so send "+sent, fix))
-	return c
-}
-
-func withTokenFile(variable credential, path string, hidden *secrets) credential {
-	secret, bare, err := readTokenFile(path, hidden)
-	c := credential{source: fmt.Sprintf("the file %q (%s)", path, consulFileVariable), secret: secret}
-	c.faultyFile = err != nil || !bare || unsendable(secret)
-	switch {
-	case err != nil:
-		c.broken = true
-		c.findings = []Finding{Consul.found(Error, BadSetting,
-			fmt.Sprintf("%s names a file that cannot be read, so Consul's clients do not start, even with %s set: %v", consulFileVariable, consulTokenVariable, err),
-			"set "+consulFileVariable+" to the path of a readable file that holds the token, or unset it")}
-		return c
-	case c.empty() && bare && !variable.empty():
-		return variable
-	case !bare:
-		c.findings = []Finding{Consul.found(Error, TokenWhitespace,
-			c.source+" has quotes, a byte order mark or another encoding than UTF-8, which Consul's clients send as part of the token",
-			"save the file as the bare token, in UTF-8 without a byte order mark")}
-	}
-	if !variable.empty() && variable.secret.Reveal() != secret.Reveal() {
-		c.others = append(c.others, variable.secret)
-		c.findings = append(c.findings, Consul.found(Warning, TokenFileOverrides,
-			c.source+" overrides "+consulTokenVariable+", which holds another token",
-			"unset "+consulFileVariable+" to use the variable, or unset "+consulTokenVariable+" to keep the file"))
-	}
-	return c
-}
-
-func (c *credential) addLookupFile(system System, path string, hidden *secrets) {
-	if path == "" {
-		return
-	}
-	secret, _, err := readTokenFile(path, hidden)
-	if err != nil {
-		flag := fmt.Sprintf("--%s-lookup-token-file", system)
-		c.findings = append(c.findings, system.found(Error, BadSetting, fmt.Sprintf("%s cannot be read: %v", flag, err), "give "+flag+" the path of a readable file"))
-		return
-	}
-	c.others = append(c.others, secret)
+	return hidden.add(token), strings.TrimSpace(string(raw)) != token, err
 }
 
 // unsendable reports a value that no header can carry, and so no system can know.
@@ -140,9 +123,49 @@ func unsendable(token redact.Secret) bool {
 }
 
 // sendable stands in for such a value, so that the connection can still be checked.
-func sendable(token redact.Secret) string {
-	if unsendable(token) {
+func (c credential) sendable() string {
+	if unsendable(c.secret) {
 		return ""
 	}
-	return token.Reveal()
+	return c.secret.Reveal()
+}
+
+// secrets are the values that no finding may hold, though a server, a proxy or
+// an error echoes them. All are added before the first request.
+type secrets struct{ values []string }
+
+func secretsIn(env environment) *secrets {
+	s := &secrets{}
+	for _, variable := range []string{"CONSUL_HTTP_AUTH", "NOMAD_HTTP_AUTH"} {
+		_, password, _ := strings.Cut(env[variable], ":")
+		s.add(password)
+	}
+	// Not url.Parse: it is the address which does not parse that an error quotes.
+	for _, address := range []string{env[consulAddressVariable], env[nomadAddressVariable]} {
+		user := address[:max(strings.LastIndex(address, "@"), 0)]
+		password := user[strings.LastIndex(user, ":")+1:]
+		plain, _ := url.PathUnescape(password) // It is empty if that fails.
+		s.add(password)
+		s.add(plain)
+	}
+	return s
+}
+
+func (s *secrets) add(value string) redact.Secret {
+	// This keeps a junk value, such as "x", from blotting out the report.
+	const shortest = 6
+	// A value may be two tokens, or a token with words around it.
+	for _, part := range append([]string{value}, strings.Fields(value)...) {
+		if len(part) >= shortest && part != consul.AnonymousSecret {
+			s.values = append(s.values, part)
+		}
+	}
+	return redact.NewSecret(value)
+}
+
+func (s *secrets) hide(text string) string {
+	for _, value := range s.values {
+		text = strings.ReplaceAll(text, value, "[redacted]")
+	}
+	return text
 }

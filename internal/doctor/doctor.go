@@ -1,28 +1,42 @@
 // Package doctor says which of Consul and Nomad refuses a token or a login,
 // why, and what to do. It only reads.
 //
-// A run has three rounds. The first asks each system about itself alone. The
-// second compares them, and leaves out whichever did not answer the first, so
-// that a system which hangs costs the other nothing but time. The third checks
-// job files, or what is running.
+// A run has two steps. The files gather*.go ask both systems, and fill in [facts].
+// Then the tables in check.go run small checks over those facts. A check asks
+// nobody and changes nothing, so it can be tested without a server.
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/consulhook/consulhook/internal/nomad/jobplan"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
-// DefaultTimeout is the usual limit for the checks of the two systems.
-const DefaultTimeout = 9 * time.Second
+const (
+	// DefaultTimeout is the usual limit for the checks of the two systems.
+	DefaultTimeout = 9 * time.Second
+	// secondLookAfter gives Nomad and Consul time to catch up with each other.
+	secondLookAfter = 2 * time.Second
+)
+
+// Use is a purpose that a token may be meant for.
+type Use string
+
+// The uses.
+const (
+	UseNomadClient Use = "nomad-client"
+	UseReaper      Use = "reaper"
+)
+
+// Uses returns every use.
+func Uses() []Use { return []Use{UseNomadClient, UseReaper} }
 
 // Options says what to check besides the two systems that the environment names.
 type Options struct {
-	// Timeout limits the first two rounds, and Limit the whole run.
+	// Timeout limits the reading of the two systems' own settings, and Limit the whole run.
 	Timeout, Limit time.Duration
 	// Uses are what the tokens must be good for.
 	Uses []Use
@@ -47,84 +61,35 @@ type JobFile struct {
 	Plan func(context.Context) (jobplan.Result, error)
 }
 
-// checker makes the checks that need both systems.
-type checker struct {
-	consul *consulSide
-	nomad  *nomadSide
-	trust  trust
-	// regions holds the trust in each region that a job names.
-	regions memo[string, regionalTrust]
-	// usable says, by datacenter and name, whether Nomad may log in with an auth method.
-	usable memo[[2]string, bool]
-}
-
 // Run returns the findings: Consul's, Nomad's, then those of jobs and allocations.
 func Run(ctx context.Context, options Options) []Finding {
 	ctx, cancel := context.WithTimeout(ctx, options.Limit)
 	defer cancel()
-	hidden := secretsInEnvironment()
-	c := &checker{consul: newConsulSide(hidden, options.ConsulLookupFile), nomad: newNomadSide(hidden, options.NomadLookupFile)}
-	defer c.consul.close()
-	defer c.nomad.close()
+	g := newGatherer(options)
+	defer g.close()
+	g.gather(ctx)
+	findings := checkAll(g.facts)
 
-	bothRounds, endBothRounds := context.WithTimeout(ctx, options.Timeout)
-	defer endBothRounds()
-	firstRound, endFirstRound := context.WithTimeout(ctx, options.Timeout*5/9)
-	defer endFirstRound()
-	findings := together(firstRound, c.consul.examine, c.nomad.examine)
-
-	findings = append(findings, together(bothRounds,
-		func(ctx context.Context) []Finding { return c.consul.explainUnknown(ctx, &c.nomad.side) },
-		func(ctx context.Context) []Finding { return c.nomad.explainUnknown(ctx, &c.consul.side) },
-		c.consul.checkReads,
-		c.nomad.checkReads,
-		func(ctx context.Context) []Finding { return c.consul.checkUses(ctx, options.Uses) },
-		func(ctx context.Context) []Finding { return c.nomad.checkUses(ctx, options.Uses) },
-		// The third round needs only the trust, so a slow count of leftovers does not delay it.
-		func(bothRounds context.Context) []Finding {
-			return slices.Concat(c.readTrust(bothRounds, options), c.checkFiles(ctx, options.Files), c.checkLive(ctx, options))
-		},
-		func(ctx context.Context) []Finding {
-			return c.consul.countLeftovers(ctx, methodNames(c.nomad, options))
-		},
-	)...)
-
-	order := []System{Consul, Nomad, Job}
-	slices.SortStableFunc(findings, func(a, b Finding) int {
-		return cmp.Compare(slices.Index(order, a.System), slices.Index(order, b.System))
-	})
-	for i, finding := range findings {
-		findings[i].Message, findings[i].Fix = hidden.hide(finding.Message), hidden.hide(finding.Fix)
+	var suspects []string
+	for _, finding := range findings {
+		if finding.transient != "" {
+			suspects = append(suspects, finding.Allocation)
+		}
 	}
-	return findings
+	if len(suspects) == 0 {
+		return findings
+	}
+	_ = request.Sleep(ctx, secondLookAfter) // If time is up, the next read reports that.
+	g.readAgain(ctx, distinct(suspects))
+	return confirmed(findings, checkAll(g.facts))
 }
 
-// together runs checks at the same time, and returns their findings in order.
-func together(ctx context.Context, checks ...func(context.Context) []Finding) []Finding {
-	results := make([][]Finding, len(checks))
-	var running sync.WaitGroup
-	for i, check := range checks {
-		running.Go(func() { results[i] = check(ctx) })
+// confirmed returns the second findings, less the transient ones that are not among the first.
+func confirmed(first, second []Finding) []Finding {
+	key := func(f Finding) [3]string { return [3]string{f.Allocation, string(f.Code), f.transient} }
+	seen := map[[3]string]bool{}
+	for _, finding := range first {
+		seen[key(finding)] = true
 	}
-	running.Wait()
-	return slices.Concat(results...)
-}
-
-// memo makes each read once, however many checks need it. The zero value is ready.
-type memo[K comparable, V any] struct {
-	mu    sync.Mutex
-	reads map[K]func() (V, error)
-}
-
-func (m *memo[K, V]) get(key K, read func() (V, error)) (V, error) {
-	m.mu.Lock()
-	if m.reads == nil {
-		m.reads = map[K]func() (V, error){}
-	}
-	if m.reads[key] == nil {
-		m.reads[key] = sync.OnceValues(read)
-	}
-	once := m.reads[key]
-	m.mu.Unlock()
-	return once()
+	return slices.DeleteFunc(second, func(f Finding) bool { return f.transient != "" && !seen[key(f)] })
 }

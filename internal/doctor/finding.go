@@ -2,10 +2,10 @@ package doctor
 
 import (
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 )
 
@@ -56,6 +56,9 @@ const (
 	Proxy            Code = "proxy"
 	ProxyUnreachable Code = "proxy-unreachable"
 	ProxyTimeout     Code = "proxy-timeout"
+	ProxyUnhealthy   Code = "proxy-unhealthy"
+	ProxyBypassed    Code = "proxy-bypassed"
+	ConsulNotFound   Code = "consul-not-found"
 
 	TokenValid           Code = "token-valid"
 	TokenMissing         Code = "token-missing"
@@ -105,6 +108,7 @@ const (
 	TokenGone       Code = "token-gone"
 	HealthFrozen    Code = "health-frozen"
 	InstanceMissing Code = "instance-missing"
+	InstanceStale   Code = "instance-stale"
 	RestartUnsafe   Code = "restart-unsafe"
 	AgentShared     Code = "agent-shared"
 	TemplateStuck   Code = "template-stuck"
@@ -127,10 +131,19 @@ type Finding struct {
 	File string `json:"file,omitempty"`
 	// Allocation is the ID of the allocation that this is about, if any.
 	Allocation string `json:"allocation,omitempty"`
+
+	// transient is set for a fault that also shows for a moment while an allocation starts
+	// or stops, and says what the fault is about. It counts only if it is seen twice.
+	transient string
 }
 
 func (s System) found(level Level, code Code, message, fix string) Finding {
 	return Finding{Code: code, Level: level, System: s, Message: message, Fix: fix}
+}
+
+// one is the result of a check that has one finding.
+func (s System) one(level Level, code Code, message, fix string) []Finding {
+	return []Finding{s.found(level, code, message, fix)}
 }
 
 // notChecked says why a check was not made, and how to get it made.
@@ -141,7 +154,10 @@ func (s System) notChecked(why, what, how string) Finding {
 // explained gives a finding the same text as the hook's error for that cause,
 // with the evidence added.
 func (s System) explained(level Level, cause consultoken.Cause, evidence string) Finding {
-	explanation := s.explain(cause)
+	explanation := cause.Explain()
+	if s == Nomad {
+		explanation = nomad.Advice(cause)
+	}
 	return s.found(level, Code(cause), explanation.Why+": "+evidence, explanation.Fix)
 }
 
@@ -160,49 +176,32 @@ func (f Finding) about(subject string) Finding {
 	return f
 }
 
-// about puts a subject before each message, and makes the findings the job's.
 func about(subject string, findings []Finding) []Finding {
-	return mapped(findings, func(f Finding) Finding {
-		f.System = Job
-		return f.about(subject)
-	})
+	return mapped(findings, func(f Finding) Finding { return f.about(subject) })
+}
+
+func (f Finding) at(level Level) Finding {
+	f.Level = level
+	return f
+}
+
+// andFix adds to the fix.
+func (f Finding) andFix(more string) Finding {
+	f.Fix += more
+	return f
+}
+
+func (f Finding) ifSeenTwice(subject string) Finding {
+	f.transient = subject
+	return f
 }
 
 func isError(f Finding) bool { return f.Level == Error }
 
-// quoted lists names, or says that there are none.
-func quoted(names []string) string {
-	if len(names) == 0 {
-		return "none"
+// errorIf returns Error if the fault is certain, and else Warning.
+func errorIf(certain bool) Level {
+	if certain {
+		return Error
 	}
-	list := make([]string, len(names))
-	for i, name := range names {
-		list[i] = strconv.Quote(name)
-	}
-	return strings.Join(list, ", ")
-}
-
-// firstFew lists at most ten names.
-func firstFew(names []string) string {
-	const most = 10
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
-	}
-	return strings.Join(names, ", ")
-}
-
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}
-
-// word makes text one argument of a command that a user will paste into a shell.
-func word(text string) string {
-	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_./:"
-	if text != "" && strings.Trim(text, plain) == "" {
-		return text
-	}
-	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
+	return Warning
 }

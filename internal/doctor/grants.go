@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"context"
 	"crypto/sha256"
 	"fmt"
 	"slices"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/aclrules"
+	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 )
@@ -25,31 +25,45 @@ type grants struct {
 	Local bool
 }
 
-// bind adds what a binding rule gives under that name.
-func (g *grants) bind(r rule, name string) {
-	switch r.BindType {
+func (g *grants) add(b bindingrule.Binding) {
+	switch b.Rule.BindType {
 	case api.BindingRuleBindTypeService:
-		g.ServiceIdentities = append(g.ServiceIdentities, &api.ACLServiceIdentity{ServiceName: name})
+		g.ServiceIdentities = append(g.ServiceIdentities, &api.ACLServiceIdentity{ServiceName: b.Name})
 	case api.BindingRuleBindTypeNode:
-		g.NodeIdentities = append(g.NodeIdentities, &api.ACLNodeIdentity{NodeName: name})
+		g.NodeIdentities = append(g.NodeIdentities, &api.ACLNodeIdentity{NodeName: b.Name})
 	case api.BindingRuleBindTypeRole:
-		g.Roles = append(g.Roles, &api.ACLLink{Name: name})
+		g.Roles = append(g.Roles, &api.ACLLink{Name: b.Name})
 	case api.BindingRuleBindTypePolicy:
-		g.Policies = append(g.Policies, &api.ACLLink{Name: name})
+		g.Policies = append(g.Policies, &api.ACLLink{Name: b.Name})
 	default:
-		g.TemplatedPolicies = append(g.TemplatedPolicies, &api.ACLTemplatedPolicy{TemplateName: r.BindName, TemplateVariables: &api.ACLTemplatedPolicyVariables{Name: name}})
+		g.TemplatedPolicies = append(g.TemplatedPolicies, &api.ACLTemplatedPolicy{TemplateName: b.Rule.BindName, TemplateVariables: &api.ACLTemplatedPolicyVariables{Name: b.Name}})
 	}
 }
 
 func (g grants) String() string {
 	linked := func(link *api.ACLLink) string { return link.Name }
 	return joinSet(
-		grant("policies", g.Policies, linked),
-		grant("roles", g.Roles, linked),
-		grant("service identities", g.ServiceIdentities, func(id *api.ACLServiceIdentity) string { return id.ServiceName }),
-		grant("node identities", g.NodeIdentities, func(id *api.ACLNodeIdentity) string { return id.NodeName }),
-		grant("templated policies", g.TemplatedPolicies, func(p *api.ACLTemplatedPolicy) string { return p.TemplateName }),
+		labelled("policies", g.Policies, linked),
+		labelled("roles", g.Roles, linked),
+		labelled("service identities", g.ServiceIdentities, func(id *api.ACLServiceIdentity) string { return id.ServiceName }),
+		labelled("node identities", g.NodeIdentities, func(id *api.ACLNodeIdentity) string { return id.NodeName }),
+		labelled("templated policies", g.TemplatedPolicies, func(p *api.ACLTemplatedPolicy) string { return p.TemplateName }),
 	)
+}
+
+// workloadToken is the token that a workload has or would get.
+type workloadToken struct {
+	grants
+	datacenter string
+	// method and selector make a binding rule for this workload.
+	method, selector string
+	// mayGetMore is set if a binding rule could not be evaluated.
+	mayGetMore bool
+}
+
+// leaves reports whether a request to a datacenter goes where the token, which may be nil, is not known.
+func (t *workloadToken) leaves(datacenter string) bool {
+	return t != nil && t.Local && datacenter != "" && t.datacenter != "" && datacenter != t.datacenter
 }
 
 // aclObject is a role or a policy, as Consul lists it.
@@ -59,109 +73,134 @@ type aclObject struct {
 	grants
 }
 
-var listPaths = map[api.BindingRuleBindType]string{api.BindingRuleBindTypeRole: "/v1/acl/roles", api.BindingRuleBindTypePolicy: "/v1/acl/policies"}
+// caller is whose permission is asked about.
+type caller int
 
-// byName returns the roles or the policies by their lower-case names, as Consul finds them.
-func (c *consulSide) byName(ctx context.Context, kind api.BindingRuleBindType) (map[string]aclObject, error) {
-	return c.objects.get(kind, func() (map[string]aclObject, error) {
-		list, err := consul.Get[[]aclObject](ctx, c.client, listPaths[kind])
-		objects := make(map[string]aclObject, len(list))
-		for _, object := range list {
-			objects[strings.ToLower(object.Name)] = object
-		}
-		return objects, err
-	})
+const (
+	// ownToken is doctor's.
+	ownToken caller = iota
+	// noToken gets the agent's default token, or else the anonymous one.
+	noToken
+	anonymousToken
+)
+
+type question struct {
+	caller
+	// datacenter is empty for the agent's own.
+	datacenter string
+	consul.Permission
 }
 
-// opaquePolicy is why a check is not made on rules that are [aclrules.Rules.Incomplete].
-const opaquePolicy = "the token has a templated or Enterprise policy that doctor cannot evaluate"
-
-// rulesOf returns what a token with these grants may do in a datacenter.
-func (c *consulSide) rulesOf(ctx context.Context, token grants, datacenter string) (rules aclrules.Rules, err error) {
-	// The anonymous token may write every key only under a default policy of "allow".
-	if rules.DefaultAllow, err = c.may(ctx, anonymousToken, "", needs("key", everyName, "write")); err != nil {
-		return rules, err
-	}
-	all := []grants{token}
-	for _, link := range token.Roles {
-		roles, err := c.byName(ctx, api.BindingRuleBindTypeRole)
-		if err != nil {
-			return rules, err
-		}
-		all = append(all, roles[strings.ToLower(link.Name)].grants)
-	}
-	for _, g := range all {
-		g.addIdentities(&rules, datacenter)
-		for _, link := range g.Policies {
-			if err := c.addPolicy(ctx, &rules, link.Name, datacenter); err != nil {
-				return rules, err
-			}
-		}
-	}
-	return rules, nil
+func questionOf(who caller, datacenter string, need jobtemplate.Need) question {
+	return question{who, datacenter, needs(need.Resource, need.Name, need.Access)}
 }
 
-func (c *consulSide) addPolicy(ctx context.Context, rules *aclrules.Rules, name, datacenter string) error {
-	policies, err := c.byName(ctx, api.BindingRuleBindTypePolicy)
-	listed, exists := policies[strings.ToLower(name)]
-	if !exists || !validIn(listed.Datacenters, datacenter) {
-		return err
-	}
-	policy, err := c.policies.get(listed.ID, func() (api.ACLPolicy, error) {
-		return consul.Get[api.ACLPolicy](ctx, c.client, "/v1/acl/policy/"+listed.ID)
-	})
-	if err == nil && rules.AddPolicy(policy.Rules) != nil {
-		rules.Incomplete = true
-	}
-	return err
+// defaultAllow has the answer yes only under a default policy of "allow".
+var defaultAllow = question{anonymousToken, "", needs("key", everyName, "write")}
+
+// acls is what was read of Consul's ACLs and keys.
+type acls struct {
+	// objects holds the roles and the policies by their lower-case names, as Consul finds them.
+	objects map[api.BindingRuleBindType]map[string]aclObject
+	// rules holds the text of policies by their IDs.
+	rules   map[string]string
+	allowed map[question]bool
+	// keys holds the names that begin with a name, by its datacenter and that name.
+	keys map[[2]string][]string
 }
 
-func (g grants) addIdentities(rules *aclrules.Rules, datacenter string) {
-	for _, identity := range g.ServiceIdentities {
-		if validIn(identity.Datacenters, datacenter) {
-			rules.AddServiceIdentity(identity.ServiceName)
-		}
+func (a acls) object(kind api.BindingRuleBindType, name string) aclObject {
+	return a.objects[kind][strings.ToLower(name)]
+}
+
+// may reports whether a caller has all that a read needs. What could not be asked counts as denied.
+func (a acls) may(who caller, datacenter string, wanted []jobtemplate.Need) bool {
+	return len(wanted) > 0 && !slices.ContainsFunc(wanted, func(need jobtemplate.Need) bool { return !a.allowed[questionOf(who, datacenter, need)] })
+}
+
+func (a acls) withRoles(token grants) []grants {
+	return append(mapped(token.Roles, func(link *api.ACLLink) grants { return a.object(api.BindingRuleBindTypeRole, link.Name).grants }), token)
+}
+
+func (a acls) policiesOf(token grants) (policies []aclObject) {
+	for _, g := range a.withRoles(token) {
+		policies = append(policies, mapped(g.Policies, func(link *api.ACLLink) aclObject { return a.object(api.BindingRuleBindTypePolicy, link.Name) })...)
 	}
-	for _, identity := range g.NodeIdentities {
-		rules.AddNodeIdentity(identity.NodeName)
+	return where(policies, func(policy aclObject) bool { return policy.ID != "" })
+}
+
+// opaqueGrant is why a check is not made on rules that are [aclrules.Rules.Incomplete].
+const opaqueGrant = "the token has a policy or a binding rule that doctor cannot evaluate"
+
+// rulesOf returns what a token may do in a datacenter. They are incomplete if any part is not known.
+func (a acls) rulesOf(token *workloadToken, datacenter string) aclrules.Rules {
+	rules := aclrules.Rules{DefaultAllow: a.allowed[defaultAllow], Incomplete: token.mayGetMore || a.objects == nil}
+	valid := func(datacenters []string) bool {
+		return len(datacenters) == 0 || slices.Contains(datacenters, datacenter)
 	}
-	for _, policy := range g.TemplatedPolicies {
-		switch named := policy.TemplateVariables != nil; {
-		case !validIn(policy.Datacenters, datacenter):
-		case named && policy.TemplateName == api.ACLTemplatedPolicyServiceName:
-			rules.AddServiceIdentity(policy.TemplateVariables.Name)
-		case named && policy.TemplateName == api.ACLTemplatedPolicyNodeName:
-			rules.AddNodeIdentity(policy.TemplateVariables.Name)
-		default:
+	for _, policy := range a.policiesOf(token.grants) {
+		if text, read := a.rules[policy.ID]; valid(policy.Datacenters) && (!read || rules.AddPolicy(text) != nil) {
 			rules.Incomplete = true
 		}
 	}
-}
-
-func validIn(datacenters []string, datacenter string) bool {
-	return len(datacenters) == 0 || slices.Contains(datacenters, datacenter)
-}
-
-// ruleFor writes the policy rule that meets a need.
-func ruleFor(need jobtemplate.Need) string {
-	resource := need.Resource
-	if need.Prefix {
-		resource += "_prefix"
+	for _, g := range a.withRoles(token.grants) {
+		for _, identity := range g.ServiceIdentities {
+			if valid(identity.Datacenters) {
+				rules.AddServiceIdentity(identity.ServiceName)
+			}
+		}
+		for _, identity := range g.NodeIdentities {
+			rules.AddNodeIdentity(identity.NodeName)
+		}
+		for _, policy := range g.TemplatedPolicies {
+			switch named := policy.TemplateVariables != nil; {
+			case !valid(policy.Datacenters):
+			case named && policy.TemplateName == api.ACLTemplatedPolicyServiceName:
+				rules.AddServiceIdentity(policy.TemplateVariables.Name)
+			case named && policy.TemplateName == api.ACLTemplatedPolicyNodeName:
+				rules.AddNodeIdentity(policy.TemplateVariables.Name)
+			default:
+				rules.Incomplete = true
+			}
+		}
 	}
-	return fmt.Sprintf("%s %s { policy = %q }", resource, workloadauth.QuoteHCL(need.Name), need.Access)
+	return rules
+}
+
+// meets reports whether the rules allow some of the names of a need, and whether they allow all.
+func meets(rules aclrules.Rules, need jobtemplate.Need) (some, all bool) {
+	if need.Prefix {
+		return rules.AllowsUnder(need.Resource, need.Name, need.Access)
+	}
+	allowed := rules.Allows(need.Resource, need.Name, need.Access)
+	return allowed, allowed
+}
+
+// rulesFor writes the policy rules that meet the needs.
+func rulesFor(wanted []jobtemplate.Need) string {
+	return strings.Join(distinct(mapped(wanted, func(need jobtemplate.Need) string {
+		if need.Prefix {
+			need.Resource += "_prefix"
+		}
+		return fmt.Sprintf("%s %s { policy = %q }", need.Resource, workloadauth.QuoteHCL(need.Name), need.Access)
+	})), " ")
 }
 
 // grantCommands says how to give a token more rules. A change to a role counts
-// at once. A token without a role needs a new login, and selector picks its workload.
-func (c *consulSide) grantCommands(ctx context.Context, token grants, method, selector string, lacking []jobtemplate.Need) string {
-	rules := strings.Join(distinct(mapped(lacking, ruleFor)), " ")
-	name := fmt.Sprintf("nomad-grant-%.4x", sha256.Sum256([]byte(rules+token.String())))
+// at once. A token without a role needs a new login.
+func (a acls) grantCommands(token workloadToken, lacking []jobtemplate.Need) string {
+	rules := rulesFor(lacking)
+	name := fmt.Sprintf("nomad-grant-%.4x", sha256.Sum256([]byte(rules+token.grants.String())))
 	create := fmt.Sprintf("run `echo %s | consul acl policy create -name %s -rules -`", word(rules), name)
 	if len(token.Roles) == 0 {
-		bind := &api.ACLBindingRule{AuthMethod: method, Selector: selector, BindType: api.BindingRuleBindTypeRole, BindName: name}
+		bind := &api.ACLBindingRule{AuthMethod: token.method, Selector: token.selector, BindType: api.BindingRuleBindTypeRole, BindName: name}
 		return fmt.Sprintf("%s, `consul acl role create -name %s -policy-name %[2]s` and %s; only later logins get it", create, name, createRule(bind))
 	}
-	roles, _ := c.byName(ctx, api.BindingRuleBindTypeRole) // Finding what the token lacks has read them.
-	role := roles[strings.ToLower(token.Roles[0].Name)]
+	role := a.object(api.BindingRuleBindTypeRole, token.Roles[0].Name)
 	return fmt.Sprintf("%s and `consul acl role update -id %s -policy-name %s`, which gives it to every token of role %q", create, word(role.ID), name, role.Name)
+}
+
+func createRule(r *api.ACLBindingRule) string {
+	return fmt.Sprintf("`consul acl binding-rule create -method %s -bind-type %s -bind-name %s -selector %s`",
+		word(r.AuthMethod), r.BindType, word(r.BindName), word(r.Selector))
 }

@@ -130,7 +130,7 @@ func matchTokens(allocations []*allocation, tokens []*loginToken) {
 func (w *workload) takeStamped(tokens []*loginToken) bool {
 	for _, token := range tokens {
 		if token.stamp.RequestedBy == w.Key().RequestedBy() && cmp.Or(token.stamp.Identity, w.Identity) == w.Identity {
-			w.token, w.grantsSure = token, true
+			w.token, w.oldest, w.grantsSure = token, cmp.Or(w.oldest, token), true
 		}
 	}
 	return w.token != nil
@@ -222,16 +222,11 @@ func (c claim) takeOtherName(tokens []*loginToken) {
 // spareTokens returns, for each loss, the tokens that nobody claimed and that might
 // explain it away: if a clock is wrong, or if an older Nomad logged in again at a restart.
 func spareTokens(allocations []*allocation, tokens []*loginToken) map[*loss][]*loginToken {
-	byName := map[string][]*loginToken{}
-	for _, token := range tokens {
-		if token.isSpare() {
-			byName[token.stamp.RequestedBy] = append(byName[token.stamp.RequestedBy], token)
-		}
-	}
+	byName := groupBy(where(tokens, (*loginToken).isSpare), func(token *loginToken) string { return token.stamp.RequestedBy })
 	spares := map[*loss][]*loginToken{}
 	for _, a := range allocations {
 		during := loginWindow(a.CreateTime, a.TaskStates)
-		if version := a.node.Attributes["nomad.version"]; version == "" || nomad.Before(version, keepsTokensAtRestart) {
+		if a.nomadVersion == "" || nomad.Before(a.nomadVersion, keepsTokensAtRestart) {
 			during.end = time.Now()
 		}
 		for _, w := range a.workloads {
@@ -250,3 +245,37 @@ func spareTokens(allocations []*allocation, tokens []*loginToken) map[*loss][]*l
 
 // keepsTokensAtRestart is the first Nomad whose clients do not log in again when they restart.
 const keepsTokensAtRestart = "1.10.5"
+
+// ownersOf returns the other allocations, ended ones too, that were logging in when one of the tokens was made.
+func ownersOf(tokens []*loginToken, known []*allocation, stubs []*api.AllocationListStub) (ids []string) {
+	isKnown := map[string]bool{}
+	for _, a := range known {
+		isKnown[a.ID] = true
+	}
+	for _, stub := range stubs {
+		during := loginWindow(stub.CreateTime, stub.TaskStates)
+		if !isKnown[stub.ID] && slices.ContainsFunc(tokens, func(token *loginToken) bool { return during.holds(token.CreateTime, maxSkew) }) {
+			ids = append(ids, stub.ID)
+		}
+	}
+	return ids
+}
+
+// rivalsOf returns the other allocations that logged in at about the same time, and so may own the same tokens.
+func rivalsOf(allocations []*allocation, stubs []*api.AllocationListStub) (ids []string) {
+	known := map[string]bool{}
+	windows := mapped(allocations, func(a *allocation) window {
+		known[a.ID] = true
+		return loginWindow(a.CreateTime, a.TaskStates)
+	})
+	for _, stub := range stubs {
+		if known[stub.ID] || !holdsTokens(stub.ClientStatus, stub.TaskStates) {
+			continue
+		}
+		other := loginWindow(stub.CreateTime, stub.TaskStates)
+		if slices.ContainsFunc(windows, func(w window) bool { return w.holds(other.start, 2*maxSkew) || other.holds(w.start, 2*maxSkew) }) {
+			ids = append(ids, stub.ID)
+		}
+	}
+	return ids
+}

@@ -1,8 +1,8 @@
 package doctor
 
 import (
-	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -42,11 +42,11 @@ func stampedToken(a *allocation, requestedBy string) *loginToken {
 }
 
 func lossesOf(a *allocation, selected ...*allocation) []Finding {
-	ids := map[string]bool{a.ID: true}
+	f := &facts{selected: map[string]bool{a.ID: true}}
 	for _, other := range selected {
-		ids[other.ID] = true
+		f.selected[other.ID] = true
 	}
-	return mapped(a.lostTokens(ids), func(o observation) Finding { return o.Finding })
+	return slices.Concat(mapped(a.workloads, func(w *workload) []Finding { return checkLostToken(f, w) })...)
 }
 
 func TestALossIsPinnedOnTheAllocationOfThatTime(t *testing.T) {
@@ -132,7 +132,7 @@ func TestWhichSpareTokensCastDoubt(t *testing.T) {
 		{"1.9.7", 5 * minute, true}, {"1.9.7", -5 * minute, false},
 	} {
 		all, tokens := []*allocation{running(t, 0, 100, "web")}, []*loginToken{stockToken("web", c.made)}
-		all[0].node.Attributes["nomad.version"] = c.version
+		all[0].nomadVersion = c.version
 		matchTokens(all, tokens)
 		test.Eq(t, c.doubt, len(spareTokens(all, tokens)) > 0, test.Sprint(c))
 	}
@@ -149,5 +149,5 @@ func TestTheLoginWindowWidensOnceEventsAreDropped(t *testing.T) {
 func TestARefusedNameHidesNoOtherService(t *testing.T) {
 	a := running(t, 0, 100, "a-${typo}", "web", "b-${typo}")
 	must.Len(t, 1, a.workloads)
-	must.Eq(t, "[name-refused name-refused]", fmt.Sprint(mapped(a.refusals, func(f Finding) Code { return f.Code })))
+	must.Eq(t, "warning name-refused, warning name-refused", faults(checkNames(nil, a)))
 }

@@ -2,15 +2,12 @@ package doctor
 
 import (
 	"cmp"
-	"context"
 	"fmt"
-	"os"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
-
-	"github.com/consulhook/consulhook/internal/nomad"
 )
 
 // Selection says which allocations to compare with Consul. At most one field is set.
@@ -22,57 +19,73 @@ type Selection struct {
 	All bool
 }
 
-// choose returns the IDs that are selected. An error among the findings means that there are none.
-func (l *look) choose(ctx context.Context, s Selection) (ids []string, findings []Finding) {
-	stubs := l.stubs
+// selects reports whether the user asked about an allocation. With no selection, that is every one.
+func (f *facts) selects(stub *api.AllocationListStub) bool {
+	s, namespace := f.options.Live, cmp.Or(f.env["NOMAD_NAMESPACE"], api.AllNamespacesNamespace)
+	if s.Job == "" {
+		return strings.HasPrefix(stub.ID, strings.ToLower(s.Alloc))
+	}
+	return (parentOf(stub.JobID) == s.Job || stub.JobID == s.Job) && (namespace == api.AllNamespacesNamespace || stub.Namespace == namespace)
+}
+
+var childSuffix = regexp.MustCompile(`/(periodic|dispatch)-.*`)
+
+// parentOf returns the ID of the job that a periodic or dispatched one comes from, or else the job's own.
+func parentOf(job string) string { return childSuffix.ReplaceAllString(job, "") }
+
+// checkSelection says what was looked at, or why nothing was.
+func checkSelection(f *facts) []Finding {
+	const whereToLook = "; check NOMAD_REGION and NOMAD_NAMESPACE too, and that the token has read-job in that namespace"
+	s, ids := f.options.Live, mapped(where(f.stubs, f.selects), func(stub *api.AllocationListStub) string { return stub.ID })
 	switch {
-	case s.Alloc != "":
-		stubs, findings = withPrefix(l.stubs, s.Alloc)
-	case s.Job != "":
-		stubs, findings = ofJob(l.stubs, cmp.Or(os.Getenv("NOMAD_NAMESPACE"), api.AllNamespacesNamespace), s.Job)
-	default:
-		findings = l.unseenParts(ctx)
+	case s != (Selection{}) && !f.nomad.accepted():
+		return []Finding{Job.notChecked("Nomad could not be asked", "the allocations", "follow the fixes for Nomad").at(Error)}
+	case f.selected == nil:
+		return nil
+	case s.Job != "" && len(ids) == 0:
+		return Job.one(Error, NoAllocation, fmt.Sprintf("Nomad shows no allocation of job %q", s.Job), "check the job's ID and state with `nomad job status`"+whereToLook)
+	case s.Job != "" && len(f.selected) == 0:
+		return Job.one(Info, NoAllocation, fmt.Sprintf("every allocation of job %q has ended or was stopped, so there is nothing to compare", s.Job),
+			"to read the events of one that failed, give its ID to --alloc")
+	case s.Alloc != "" && len(ids) == 0:
+		return Job.one(Error, NoAllocation, fmt.Sprintf("Nomad shows no allocation whose ID begins with %q", s.Alloc), "take the ID from `nomad job status JOB`"+whereToLook)
+	case s.Alloc != "" && len(ids) > 1:
+		return Job.one(Error, NoAllocation, fmt.Sprintf("%d allocations have an ID that begins with %q: %s", len(ids), s.Alloc, firstFew(ids)), "give more of the ID")
 	}
-	if s.Alloc == "" {
-		stubs = l.withoutStoppedJobs(ctx, worthALook(stubs))
-	}
-	if s.Job != "" && len(stubs)+len(findings) == 0 {
-		findings = []Finding{Job.found(Info, NoAllocation, fmt.Sprintf("every allocation of job %q has ended or was stopped, so there is nothing to compare", s.Job),
-			"to read the events of one that failed, give its ID to --alloc")}
-	}
-	l.selected = map[string]bool{}
-	for _, stub := range stubs {
-		l.selected[stub.ID], ids = true, append(ids, stub.ID)
-	}
-	return ids, findings
+	return append(checkReach(f), summary(f.allocations))
 }
 
-const whereToLook = "check NOMAD_REGION and NOMAD_NAMESPACE too, and that the token has read-job in that namespace"
-
-func ofJob(all []*api.AllocationListStub, namespace, job string) ([]*api.AllocationListStub, []Finding) {
-	stubs := slices.DeleteFunc(slices.Clone(all), func(stub *api.AllocationListStub) bool {
-		related := stub.JobID == job || strings.HasPrefix(stub.JobID, job+"/periodic-") || strings.HasPrefix(stub.JobID, job+"/dispatch-")
-		return !related || namespace != api.AllNamespacesNamespace && stub.Namespace != namespace
-	})
-	if len(stubs) == 0 {
-		return nil, []Finding{Job.found(Error, NoAllocation, fmt.Sprintf("Nomad shows no allocation of job %q", job),
-			"check the job's ID and state with `nomad job status`; "+whereToLook)}
+// checkReach says what a look at allocations leaves out.
+func checkReach(f *facts) (findings []Finding) {
+	if len(f.nomad.regions) > 1 {
+		findings = append(findings, Job.notChecked("a run looks at one region", "the allocations of the others among "+quoted(f.nomad.regions), "run doctor against an agent of each"))
 	}
-	return stubs, nil
+	live := where(f.allocations, (*allocation).live)
+	elsewhere := where(live, func(a *allocation) bool { return a.view == nil && a.hasServices() })
+	switch {
+	case len(live) > 0 && !f.consul.accepted():
+		return append(findings, Job.notChecked("Consul could not be asked", "the allocations' tokens and services", "follow the fixes for Consul").at(Error))
+	case len(elsewhere) > 0:
+		clients := distinct(mapped(elsewhere, func(a *allocation) string { return a.NodeName }))
+		return append(findings, Consul.notChecked("doctor asks only the agent at "+consulAddressVariable, healthAgrees+" on the Nomad clients "+firstFew(clients),
+			"run doctor against their Consul agents, with a token that has agent:read"))
+	}
+	return findings
 }
 
-func withPrefix(all []*api.AllocationListStub, prefix string) ([]*api.AllocationListStub, []Finding) {
-	stubs := slices.DeleteFunc(slices.Clone(all), func(stub *api.AllocationListStub) bool { return !strings.HasPrefix(stub.ID, strings.ToLower(prefix)) })
-	switch len(stubs) {
-	case 0:
-		return nil, []Finding{Job.found(Error, NoAllocation, fmt.Sprintf("Nomad shows no allocation whose ID begins with %q", prefix),
-			"take the ID from `nomad job status JOB`; "+whereToLook)}
-	case 1:
-		return stubs, nil
+func summary(allocations []*allocation) Finding {
+	live := where(allocations, (*allocation).live)
+	failed := len(where(allocations, func(a *allocation) bool { return a.ClientStatus == api.AllocClientStatusFailed }))
+	var tokens, services int
+	for _, a := range live {
+		tokens += len(where(a.workloads, func(w *workload) bool { return w.token != nil }))
+		services += len(where(a.workloads, func(w *workload) bool { return len(w.instances()) > 0 && w.listed(w.instances()[0]) }))
 	}
-	return nil, []Finding{Job.found(Error, NoAllocation,
-		fmt.Sprintf("%d allocations have an ID that begins with %q: %s", len(stubs), prefix, firstFew(mapped(stubs, func(stub *api.AllocationListStub) string { return stub.ID }))),
-		"give more of the ID")}
+	message := fmt.Sprintf("looked at %s, and found %s and %s of theirs in Consul", count(len(live), "live allocation"), count(tokens, "token"), count(services, "service"))
+	if rest := len(allocations) - len(live); rest > 0 {
+		message += fmt.Sprintf("; of %d that failed and %d that are starting, stopping, complete or out of reach, only the events were read", failed, rest-failed)
+	}
+	return Job.found(Info, Allocations, message, NoFix)
 }
 
 // worthALook returns the allocations that should be running, and the failed
@@ -102,33 +115,4 @@ func worthALook(all []*api.AllocationListStub) []*api.AllocationListStub {
 		}
 		return stub.DesiredStatus != api.AllocDesiredStatusRun
 	})
-}
-
-// withoutStoppedJobs drops the failed allocations of jobs that have since been stopped.
-func (l *look) withoutStoppedJobs(ctx context.Context, stubs []*api.AllocationListStub) []*api.AllocationListStub {
-	failed := func(stub *api.AllocationListStub) bool { return stub.ClientStatus == api.AllocClientStatusFailed }
-	if !slices.ContainsFunc(stubs, failed) {
-		return stubs
-	}
-	jobs, _ := nomad.List[api.JobListStub](ctx, l.nomad.client, "/v1/jobs") // Without them, no job counts as stopped.
-	stopped := map[[2]string]bool{}
-	for _, job := range jobs {
-		stopped[[2]string{job.Namespace, job.ID}] = job.Stop
-	}
-	return slices.DeleteFunc(stubs, func(stub *api.AllocationListStub) bool {
-		return failed(stub) && stopped[[2]string{stub.Namespace, stub.JobID}]
-	})
-}
-
-// unseenParts says what a list of all allocations leaves out.
-func (l *look) unseenParts(ctx context.Context) []Finding {
-	regions, err := l.nomad.client.CheckFullView(ctx)
-	switch {
-	case err != nil:
-		return []Finding{Job.notChecked(l.nomad.hidden.hide(err.Error()), "any allocation that Nomad does not show",
-			"run doctor with a token that has "+nomad.NeedsReadJob+" and "+nomad.NeedsNodeRead)}
-	case len(regions) > 1:
-		return []Finding{Job.notChecked("a run looks at one region", "the allocations of the others among "+quoted(regions), "run doctor against an agent of each")}
-	}
-	return nil
 }

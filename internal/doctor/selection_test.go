@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"strings"
 	"testing"
 
@@ -50,16 +51,15 @@ func TestSelectingByPrefixAndByJob(t *testing.T) {
 		{ID: "c3", Namespace: "team", JobID: "shop"},
 		{ID: "d4", Namespace: "default", JobID: "shopping"},
 	}
-	result := func(stubs []*api.AllocationListStub, findings []Finding) string {
-		if len(findings) > 0 {
-			return findings[0].Message
-		}
-		return idsOf(stubs)
+	result := func(s Selection, namespace string) string {
+		f := soundFacts()
+		f.options.Live, f.env, f.stubs, f.selected = s, environment{"NOMAD_NAMESPACE": namespace}, all, map[string]bool{"any": true}
+		return cmp.Or(find(checkSelection(f), isError).Message, idsOf(where(all, f.selects)))
 	}
-	test.Eq(t, "ab1", result(withPrefix(all, "AB1")))
-	test.StrHasSuffix(t, `begins with "ab": ab1, ab2`, result(withPrefix(all, "ab")))
-	test.StrContains(t, result(withPrefix(all, "e")), "no allocation")
-	test.Eq(t, "ab1 ab2 c3", result(ofJob(all, "*", "shop")))
-	test.Eq(t, "c3", result(ofJob(all, "team", "shop")))
-	test.StrContains(t, result(ofJob(all, "team", "shopping")), "no allocation")
+	test.Eq(t, "ab1", result(Selection{Alloc: "AB1"}, ""))
+	test.StrHasSuffix(t, `begins with "ab": ab1, ab2`, result(Selection{Alloc: "ab"}, ""))
+	test.StrContains(t, result(Selection{Alloc: "e"}, ""), "no allocation")
+	test.Eq(t, "ab1 ab2 c3", result(Selection{Job: "shop"}, "*"))
+	test.Eq(t, "c3", result(Selection{Job: "shop"}, "team"))
+	test.StrContains(t, result(Selection{Job: "shopping"}, "team"), "no allocation")
 }

@@ -46,12 +46,12 @@ func (g Group) Spec() *api.TaskGroup {
 	return group
 }
 
-// Warnings returns those of all groups, about their names and their templates.
+// Warnings returns those of all groups, about their names, their templates and the use of their tokens.
 func (r Result) Warnings() []string {
-	warnings := []string{}
+	warnings, version := []string{}, r.Node.Attributes["nomad.version"]
 	for _, g := range r.Groups {
 		warnings = append(warnings, g.Warnings...)
-		for _, warning := range g.templateWarnings(r.Node.Attributes["nomad.version"]) {
+		for _, warning := range slices.Concat(g.templateWarnings(version), r.tokenWarnings(g, version)) {
 			warnings = append(warnings, r.prefix(g.Alloc.TaskGroup)+warning)
 		}
 	}

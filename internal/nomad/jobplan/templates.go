@@ -111,22 +111,32 @@ func (t Templates) WithoutIdentity(nomadVersion string) string {
 		optedIn   = "the agent's token only if the client has use_client_consul_token"
 	)
 	var token string
+	reads := slices.Clone(t.Reads)
 	switch {
 	case nomadVersion == "":
 		token = "Nomad 1.10 to 2.0.3 sends " + inherited + ", and later versions send " + optedIn
 	case LendsTemplatesAToken(nomadVersion):
 		token = fmt.Sprintf("Nomad %s still adds the default task identity, or else sends the agent's token, but 1.10 and later do neither", nomadVersion)
-	case nomad.Before(nomadVersion, "2.0.4"):
-		token = fmt.Sprintf("Nomad %s sends %s", nomadVersion, inherited)
+	case SendsAnInvalidToken(nomadVersion):
+		token = fmt.Sprintf("Nomad %s sends %s, and else one that Consul refuses", nomadVersion, optedIn)
+		for i := range reads {
+			reads[i].Blocks = true
+		}
 	default:
-		token = fmt.Sprintf("Nomad %s sends %s", nomadVersion, optedIn)
+		token = fmt.Sprintf("Nomad %s sends %s", nomadVersion, inherited)
 	}
-	return fmt.Sprintf("its templates read Consul (%s), but it has no Consul identity; %s; without a token, %s", Calls(t.Reads), token, EffectOfDenying(t.Reads))
+	return fmt.Sprintf("its templates read Consul (%s), but it has no Consul identity; %s; without a token, %s", Calls(reads), token, EffectOfDenying(reads))
 }
 
 // LendsTemplatesAToken reports whether a Nomad of that version finds a token for
 // the templates of a task that has no consul block.
 func LendsTemplatesAToken(nomadVersion string) bool { return nomad.Before(nomadVersion, "1.10") }
+
+// SendsAnInvalidToken reports whether a Nomad of that version keeps the templates of a
+// task without a Consul identity from reading even what needs no token.
+func SendsAnInvalidToken(nomadVersion string) bool {
+	return nomadVersion != "" && !nomad.Before(nomadVersion, "2.0.4")
+}
 
 // Calls lists the first few reads for a message.
 func Calls(reads []jobtemplate.Read) string {

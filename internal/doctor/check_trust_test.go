@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"crypto/ed25519"
-	"strings"
 	"testing"
 
 	"github.com/go-jose/go-jose/v4"
@@ -31,11 +30,10 @@ func TestKeysThatAMethodLacks(t *testing.T) {
 		{old, false, "", "warning jwt-signature"},
 		{old, false, "next", "error jwt-signature"},
 	} {
-		m := &method{name: "m"}
+		m := &method{name: "m", trusted: jwks.Keys{c.trusted}, signs: signing{keys: jwks.Keys{old, next}, activeKey: c.active}}
 		if c.copied {
 			m.config.JWTValidationPubKeys = []string{"a key"}
 		}
-		findings := trust{signs: signing{keys: jwks.Keys{old, next}}}.compareKeys(m, jwks.Keys{c.trusted}, "source", c.active)
-		test.Eq(t, c.want, strings.Join(mapped(findings, func(f Finding) string { return string(f.Level) + " " + string(f.Code) }), ", "))
+		test.Eq(t, c.want, faults(checkKeys(nil, m)))
 	}
 }

@@ -27,9 +27,12 @@ func TestAnInterpolatedNameTakesOnlyAnInstanceThatIsNoOthers(t *testing.T) {
 	a := running(t, 0, 100, "plain", "${NOMAD_GROUP_NAME}-api")
 	plain, interpolated := a.workloads[0], a.workloads[1]
 	overridden := strings.Replace(interpolated.Instance, "web-api", "shop-api", 1)
-	must.Eq(t, []string{interpolated.Instance}, interpolated.instances([]*instance{{ID: plain.Instance}}))
-	must.Eq(t, []string{overridden}, interpolated.instances([]*instance{{ID: plain.Instance}, {ID: overridden}}))
-	must.Eq(t, []string{plain.Instance}, plain.instances([]*instance{{ID: overridden}}))
+	a.catalog = &catalog{[]instance{{ID: plain.Instance}}}
+	must.Eq(t, []string{interpolated.Instance}, interpolated.instances())
+	a.catalog = &catalog{[]instance{{ID: plain.Instance}, {ID: overridden}}}
+	must.Eq(t, []string{overridden}, interpolated.instances())
+	a.catalog = &catalog{[]instance{{ID: overridden}}}
+	must.Eq(t, []string{plain.Instance}, plain.instances())
 }
 
 func TestClientsShareAnAgentOnlyInOneDatacenter(t *testing.T) {

@@ -2,15 +2,16 @@ package doctor
 
 import (
 	"testing"
-	"time"
 
 	"github.com/shoenig/test"
 )
 
 func TestTheAdvisedTimeoutOutlastsTheProxysBudget(t *testing.T) {
-	test.Eq(t, Proxy, proxyTimeout("a", 2*time.Minute, time.Minute).Code)
-	test.StrContains(t, proxyTimeout("a", time.Minute, time.Minute).Fix, `"2m"`)
-	test.StrContains(t, proxyTimeout("a", 2*time.Minute, 5*time.Minute).Fix, `"6m"`)
+	for budget, want := range map[float64]string{60: NoFix, 120: `"3m"`, 300: `"6m"`} {
+		f := soundFacts()
+		f.probe.BudgetSeconds = budget
+		test.StrContains(t, f.judgeProxy("a")[0].Fix, want)
+	}
 }
 
 func TestAddressesThatOnlyTheirOwnHostReaches(t *testing.T) {

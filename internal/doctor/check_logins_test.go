@@ -8,6 +8,7 @@ import (
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -16,7 +17,11 @@ func TestPredictingALogin(t *testing.T) {
 	w := running(t, 0, 100, "Web").workloads[0]
 	claims, err := widmgr.ClaimsOf(w.alloc.Allocation, []widmgr.Handle{w.Handle}, time.Now())
 	must.NoError(t, err)
+	w.claims = claims[0]
 	const service, role = api.BindingRuleBindTypeService, api.BindingRuleBindTypeRole
+	f := &facts{acls: acls{objects: map[api.BindingRuleBindType]map[string]aclObject{role: {"shop": {ID: "1"}}}}}
+	config := workloadauth.NomadConfig()
+	config.ClaimMappings["/extra_claims/team"] = "team"
 	for _, c := range []struct {
 		rule api.ACLBindingRule
 		code Code
@@ -29,13 +34,13 @@ func TestPredictingALogin(t *testing.T) {
 		{api.ACLBindingRule{Selector: "value.", BindType: service, BindName: "web"}, NoRuleMatches, "`value.`"},
 		{api.ACLBindingRule{BindType: service, BindName: "${value.nomad_job_id}.x"}, BindName, `"shop.x"`},
 		{api.ACLBindingRule{BindType: service, BindName: "${value.unmapped}"}, BindName, "value.unmapped"},
+		{api.ACLBindingRule{Selector: `value.team == "a"`, BindType: role, BindName: "shop"}, NotChecked, "extra_claims"},
+		{api.ACLBindingRule{BindType: role, BindName: "${value.team}"}, NotChecked, "extra_claims"},
 	} {
-		m := &method{name: "m", stored: &api.ACLAuthMethod{}, config: workloadauth.NomadConfig(), rules: []rule{newRule(&c.rule)},
-			existing: map[api.BindingRuleBindType]map[string]aclObject{role: {"shop": {ID: "1"}}}}
-		token, finding := m.predict(w.Login, claims[0], "dc1")
-		test.Eq(t, c.code, finding.Code, test.Sprint(finding))
-		test.StrContains(t, finding.Message, c.says)
-		test.Eq(t, c.code == LoginAllowed, token != nil)
+		p := f.predict(&method{name: "m", stored: &api.ACLAuthMethod{Type: "jwt"}, config: config, rules: bindingrule.Parse(&c.rule)}, w)
+		test.Eq(t, c.code, p.verdict.Code, test.Sprint(p.verdict))
+		test.StrContains(t, p.verdict.Message, c.says)
+		test.Eq(t, p.verdict.Level == Info, p.token != nil)
 	}
 }
 

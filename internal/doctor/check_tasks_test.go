@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/consulhook/consulhook/internal/consul/aclrules"
 	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
+	"github.com/consulhook/consulhook/widmgr"
 )
 
 func TestVerdictsOnTemplates(t *testing.T) {
@@ -41,5 +43,30 @@ node_prefix "" { policy = "read" }`))
 		incomplete.Incomplete, v = true, verdicts{}
 		v.add(reads[0], incomplete)
 		test.SliceEmpty(t, v.denied)
+	}
+}
+
+func TestTheFixForAMissingIdentityNamesOnlyWhatIsLacking(t *testing.T) {
+	const block, identity, again = "`consul {}`", "task_identity", "submit the job again"
+	for _, c := range []struct {
+		hasBlock, hasDefault bool
+		version              string
+		want                 []string
+	}{
+		{false, true, "2.0.5", []string{block, again}},
+		{true, false, "2.0.5", []string{identity, again}},
+		{true, true, "2.0.5", []string{again}},
+		{true, true, "1.9.7", []string{"an identity block", again}},
+	} {
+		f, a := soundFacts(), running(t, 0, 100)
+		f.nomad.serverVersion, a.trust = c.version, f.trust
+		if c.hasBlock {
+			a.tasks[0].Consul = &api.Consul{}
+		}
+		if !c.hasDefault {
+			delete(f.trust.signs.defaults, widmgr.KindTask)
+		}
+		fix := f.identityFix(a.tasks[0])
+		test.Eq(t, c.want, where([]string{block, identity, "an identity block", again}, func(step string) bool { return strings.Contains(fix, step) }), test.Sprint(fix))
 	}
 }

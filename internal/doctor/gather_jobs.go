@@ -1,0 +1,154 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
+	"github.com/consulhook/consulhook/widmgr"
+)
+
+// maxJobLogins bounds the time to check a job, since predicting a login costs more than planning it.
+const maxJobLogins = 5000
+
+func (g *gatherer) readJobs(ctx context.Context) {
+	if len(g.options.Files) == 0 {
+		return
+	}
+	g.readServerVersion(ctx)
+	g.readACLs(ctx)
+	regions := map[string]job{"": {trust: g.trust}}
+	for _, file := range g.options.Files {
+		result, err := file.Plan(ctx)
+		if _, read := regions[result.Region()]; !read {
+			regions[result.Region()] = g.readRegion(ctx, result.Region())
+		}
+		j := new(regions[result.Region()])
+		j.file, j.err, g.jobs = file.Name, err, append(g.jobs, j)
+		logins := 0
+		for _, sample := range result.Groups {
+			if logins >= maxJobLogins {
+				j.uncheckedFrom = sample.Alloc.TaskGroup
+				break
+			}
+			logins += len(sample.Logins)
+			placements, nodes := g.place(ctx, j, &result, sample)
+			for _, group := range placements {
+				a, err := g.plannedGroup(j.trust, result, group)
+				a.nodeIDs = mapped(nodes, func(node *api.Node) string { return node.ID })
+				j.err, j.groups = cmp.Or(j.err, err), append(j.groups, a)
+			}
+		}
+		g.readPermissions(ctx, j.groups)
+	}
+}
+
+// readRegion returns what is known of each job of a region. Each region signs with its own keys.
+func (g *gatherer) readRegion(ctx context.Context, region string) job {
+	if !g.nomad.answers() {
+		return job{trust: g.trust}
+	}
+	if regions, err := g.askNomad.Regions(ctx); err == nil && !slices.Contains(regions, region) {
+		// A server takes the default name for its own region.
+		if region == api.GlobalRegion {
+			return job{trust: g.trust}
+		}
+		return job{region: region, knownRegions: regions}
+	}
+	in := trust{signs: signing{region: region}}
+	if g.failed(in.signs.read(ctx, g.askNomad.In(region)), gap{system: Nomad, what: fmt.Sprintf("the logins in region %q", region), remote: true}) {
+		return job{region: region}
+	}
+	if in.signs.keys.Overlap(g.trust.signs.keys) {
+		return job{trust: g.trust}
+	}
+	in.methods = maps.Clone(g.trust.methods)
+	for kind, m := range in.methods {
+		in.methods[kind] = new(*m)
+		in.methods[kind].signs = in.signs
+	}
+	return job{region: region, trust: in}
+}
+
+// place finds the nodes that could run a group, if it matters which, and plans the
+// group on each. It returns one plan for each set of names.
+func (g *gatherer) place(ctx context.Context, j *job, result *jobplan.Result, sample jobplan.Group) (placements []jobplan.Group, nodes []*api.Node) {
+	byNode, only := result.NodeIsSample() && sample.DependsOnNode(), []jobplan.Group{sample}
+	if !byNode && !slices.ContainsFunc(j.trust.distinctMethods(), g.expires) || !g.nomad.accepted() || j.knownRegions != nil {
+		return only, nil
+	}
+	nodes, err := g.readyNodes(ctx, j.trust.signs.region)
+	if g.failed(err, gap{system: Nomad, what: "the nodes that could run the job, and the names that they give", needs: "node:read"}) {
+		return only, nil
+	}
+	budget := &result.Budget
+	spent := func() bool {
+		j.tooCostly = budget.Spend(0, 0) != nil
+		return j.tooCostly
+	}
+	if nodes = sample.Candidates(nodes, budget); spent() {
+		return only, nil
+	}
+	if !byNode || len(nodes) == 0 {
+		return only, nodes
+	}
+	planned, refusedOn := map[string]bool{}, map[string][]string{}
+	for _, node := range nodes {
+		group, err := result.On(sample, node, budget)
+		switch names := quoted(mapped(group.Logins, func(login hooks.Login) string { return login.Name })); {
+		case err != nil:
+			for text := range strings.SplitSeq(err.Error(), "\n") {
+				refusedOn[text] = append(refusedOn[text], node.Name)
+			}
+		case !planned[names]:
+			if len(placements) > 0 {
+				_ = group.SpendOnChecks(budget) // The budget remembers that it ran out.
+			}
+			planned[names], placements = true, append(placements, group)
+		}
+		if spent() {
+			return only, nodes
+		}
+	}
+	for _, text := range slices.Sorted(maps.Keys(refusedOn)) {
+		j.refusals = append(j.refusals, refusal{text, refusedOn[text], len(nodes)})
+	}
+	return placements, nodes
+}
+
+// plannedGroup makes the allocation that the servers would make of a group.
+func (f *facts) plannedGroup(t trust, result jobplan.Result, group jobplan.Group) (*allocation, error) {
+	// The region is part of the claim "sub".
+	alloc, spec := *group.Alloc, *group.Alloc.Job
+	alloc.Job, spec.Region = &spec, new(cmp.Or(t.signs.region, *spec.Region))
+	a := &allocation{
+		Allocation: &alloc, planned: true, node: result.Node, group: group.Spec(), trust: t, warnings: group.Warnings,
+		datacenter: f.consul.datacenter(), nomadVersion: cmp.Or(result.Node.Attributes["nomad.version"], f.nomad.version),
+	}
+	claims, err := widmgr.ClaimsOf(&alloc, mapped(group.Logins, func(login hooks.Login) widmgr.Handle { return login.Handle }), time.Now())
+	if err != nil {
+		return a, err
+	}
+	for i, implicit := range result.Implicit(group) {
+		w := a.addWorkload(group.Logins[i])
+		w.implicit, w.hasIdentity, w.claims = implicit, !implicit || !t.signs.lacksDefault(w.Kind), claims[i]
+	}
+	a.addTasks(group.Templates())
+	for _, task := range a.tasks {
+		byDefault := jobplan.GetsDefaultIdentity(a.group, task.Task, f.serverVersionFor(a)) && !t.signs.lacksDefault(widmgr.KindTask)
+		task.hasIdentity = byDefault || task.own != nil && !task.own.implicit
+		if task.own != nil {
+			task.own.hasIdentity = task.hasIdentity
+		}
+	}
+	f.predictLogins(a)
+	return a, nil
+}
