@@ -40,7 +40,7 @@ const (
 
 func startGuideNode(t *testing.T) *guideNode {
 	t.Helper()
-	root, consul := t.TempDir(), testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true})
+	root, consul := shortTempDir(t), testutil.StartConsul(t, testutil.ConsulOptions{MutualTLS: true})
 	g := &guideNode{proxyRig: &proxyRig{consul: consul, nodeToken: consul.NodeToken(t)}, units: map[string]*process{}}
 	must.NoError(t, os.MkdirAll(root+"/etc/nomad.d/tls", 0o700))
 	must.NoError(t, os.MkdirAll(root+"/etc/consul.d/tls", 0o700))
@@ -98,6 +98,7 @@ func (g *guideNode) startShell(t *testing.T) {
 	shell.Stderr, g.printed = shell.Stdout, bufio.NewScanner(output)
 	must.NoError(t, shell.Start())
 	t.Cleanup(func() { _ = shell.Wait() }) // The test's end kills it.
+	fmt.Fprintln(g.typed, g.local.Replace(`consulhook() { [ "$1" != status ] || [ "${2-}" = --all ] || set -- "$@" --state-dir /var/lib/consulhook; command consulhook "$@"; }`))
 	fmt.Fprintf(g.typed, `consul() { "$CONSUL_BIN" "$@"; }; nomad() { "$NOMAD_BIN" "$@"; }; systemctl() { echo "%s$*"; read -r; }`+"\n", guideSystemctl)
 }
 
@@ -169,9 +170,9 @@ func TestTheProductionGuide(t *testing.T) {
 	g.follow(t, "2.")
 	must.StrContains(t, g.follow(t, "2."), "Errors: 0")
 	deployed := g.nomad.Run(t, newProxyJob("a").withTemplate(t, g.proxyRig).String())
-	metrics := g.follow(t, "2.")
-	must.StrContains(t, metrics, "tokens_held 2\n")
-	must.RegexMatch(t, regexp.MustCompile(`^(.*fallbacks_total.* 0\n)+consulhook_proxy_tokens_held`), metrics)
+	status := g.follow(t, "2.")
+	must.StrContains(t, status, g.consul.TokensOf(t, deployed.ID)[0].AccessorID)
+	must.StrNotContains(t, status, "(fallback)")
 
 	g.follow(t, "4.")
 	must.StrContains(t, g.follow(t, "4."), "1 dead")
@@ -200,6 +201,15 @@ func TestTheProductionGuide(t *testing.T) {
 		must.Zero(t, current.TaskStates[alloc.JobID].Restarts)
 		must.Len(t, 2, g.tokensNamed(t, alloc.JobID))
 	}
+
+	hit := g.nomad.Run(t, newProxyJob().String())
+	fmt.Fprintf(g.typed, "ALLOC=%s ACCESSOR=%s\n", hit.ID, g.consul.TokensOf(t, hit.ID)[0].AccessorID)
+	whose := g.follow(t, "Incidents")
+	must.StrContains(t, whose, hit.ID)
+	must.StrContains(t, whose, "default/"+hit.JobID)
+	g.follow(t, "Incidents")
+	g.awaitTokens(t, hit, 0)
+	must.StrContains(t, g.follow(t, "Incidents"), " healthy ")
 
 	g.follow(t, "9.")
 	must.SliceEmpty(t, g.consul.TokensOf(t, deployed.ID))

@@ -73,6 +73,16 @@ func link(
 	return errors.Join(node.End(ctx, ids[0]), node.Close())
 }
 
+func attach(config *consulapi.Config, resources interface {
+	GetConsulTokens() map[string]map[string]*consulapi.ACLToken
+	SetConsulTokens(map[string]map[string]*consulapi.ACLToken)
+},
+) error {
+	node, _ := hooks.Open(hooks.Config{LedgerPath: consultoken.InMemory, KeepUnclaimed: true})
+	_ = hooks.NomadConfig{Resources: resources}
+	return node.Attach("default", config, "services", "tasks")
+}
+
 func onEvent(kind consultoken.EventKind, err error, repeated bool) {}
 
 // If a kind changes its value, this map has the key false twice and does not compile.
