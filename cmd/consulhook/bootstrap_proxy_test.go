@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -80,7 +81,7 @@ func TestBootstrapsSettingsPutNomadBehindTheProxy(t *testing.T) {
 		must.Eq(t, time.Hour, token.ExpirationTime.Sub(token.CreateTime))
 	}
 
-	dropPrefix := append(args, "--drop-kv-prefix", "default=east_default/", "--token-ttl", "0")
+	dropPrefix := slices.Concat(args, []string{"--drop-kv-prefix", "default=east_default/", "--token-ttl", "0"})
 	stopped := finish(t, exitFailed, env, dropPrefix...)
 	must.Eq(t, "", stopped.stdout.String())
 	must.StrContains(t, stopped.stderr.String(), `task "app" of job "shop" in namespace "default" loses read on key_prefix "east_default/" at once`)

@@ -10,6 +10,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/doctor"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -21,6 +22,13 @@ func (r *doctorRun) startOwnCluster(consulConfig, rules string, options testutil
 	consul.Trust(r.t, testutil.Trust{JWKSURL: nomad.JWKSURL()})
 	*r = *(&doctorCluster{consul: consul, nomad: nomad}).newRun(r.t)
 	return options.ConsulToken
+}
+
+// lendsToken reports whether this Nomad knows use_client_consul_token.
+func (r *doctorRun) lendsToken() bool {
+	node, _, err := r.nomad.Client.Nodes().Info(r.nomad.NodeID, nil)
+	must.NoError(r.t, err)
+	return !nomad.Before(node.Attributes["nomad.version"], "2.0.4")
 }
 
 // doctorAgentCases break an agent's settings, so each has a cluster of its own.
@@ -52,7 +60,11 @@ func doctorAgentCases() []doctorCase {
 				})
 				_, err := r.consul.Client.KV().Put(&api.KVPair{Key: "app/colour", Value: []byte("red")}, nil)
 				must.NoError(r.t, err)
-				r.runJob(doctorJob{taskName: "early", group: `service { name = "early" }`, task: "consul {}\n" + template(`{{ key "app/colour" }}`)})
+				job := doctorJob{taskName: "early", group: `service { name = "early" }`, task: "consul {}\n"}
+				if r.lendsToken() {
+					job.task += template(`{{ key "app/colour" }}`)
+				}
+				r.runJob(job)
 				r.awaitPassing("early", 1)
 				r.nomad.Kill()
 				r.nomad.Reconfigure(r.t, func(options *testutil.NomadOptions) { options.NoDefaultIdentities = false })
@@ -61,7 +73,9 @@ func doctorAgentCases() []doctorCase {
 			},
 			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
 				all.at(doctor.Warning).find(r.t, doctor.LoginNotMade, `service "early"`, "submit the job again")
-				all.at(doctor.Info).find(r.t, doctor.TemplateNoToken, "use_client_consul_token")
+				if r.lendsToken() {
+					all.at(doctor.Info).find(r.t, doctor.TemplateNoToken, "use_client_consul_token")
+				}
 				must.StrNotContains(r.t, all.String(), "add ")
 			}},
 	}

@@ -73,11 +73,12 @@ func (r *doctorRun) deleteToken(name string) {
 	must.NoError(r.t, err)
 }
 
-// awaitClean waits for a report with nothing above info.
+// awaitClean waits for a report with nothing above info. Consul before 1.15 may keep a replaced allocation's instance.
 func (r *doctorRun) awaitClean() {
 	r.t.Helper()
 	testutil.Eventually(r.t, func() error {
-		if all := r.findings(); len(all.at(doctor.Info)) < len(all) {
+		all := r.findings().where(func(f doctor.Finding) bool { return f.Code != doctor.InstanceStale || r.consul.AtLeast("1.15") })
+		if len(all.at(doctor.Info)) < len(all) {
 			return errors.New(all.String())
 		}
 		return nil

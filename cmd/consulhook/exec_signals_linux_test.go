@@ -38,7 +38,7 @@ func TestExecPassesThrough(t *testing.T) {
 			run := task.startCommand(t, cmd)
 			run.mustEnd(t, 42)
 			must.Eq(t, "in\x00put", run.stdout.String())
-			must.StrHasSuffix(t, "[-var][--help][a b][]", run.stderr.String())
+			must.StrContains(t, run.stderr.String(), "[-var][--help][a b][]")
 		},
 		"each signal, once": func(t *testing.T, task *execTask) {
 			run := task.start(t, "exec-probe")

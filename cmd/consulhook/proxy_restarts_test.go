@@ -279,6 +279,6 @@ func proxyLeavesAWipedNodeToReap(t *testing.T, r *proxyRig) {
 	env := append(r.server.Env(), r.consul.Env(r.consul.ManagementToken)...)
 	_, _, err = r.server.Client.Nodes().Purge(r.nomad.NodeID, nil)
 	must.NoError(t, err)
-	p := finish(t, 0, env, "reap", "--apply", "--grace=0s", "--sole-cluster")
+	p := finish(t, 0, env, "reap", "--apply", "--grace=0s", "--sole-cluster", "--lost-after=0")
 	must.SliceEmpty(t, r.consul.TokensOf(t, alloc.ID), must.Sprint(p.output()))
 }

@@ -293,7 +293,7 @@ func (r *proxyRig) awaitNothingLeft(t testing.TB, alloc *api.Allocation) {
 		must.NoError(t, err)
 		return len(services)
 	})
-	must.SliceEmpty(t, r.tokensNamed(t, alloc.JobID))
+	awaitCount(t, 0, "tokens without a stamp", func() int { return len(r.tokensNamed(t, alloc.JobID)) })
 }
 
 func (r *proxyRig) stopAndLeaveNothing(t testing.TB, alloc *api.Allocation) {

@@ -106,7 +106,7 @@ func startSoak(t testing.TB) *soak {
 			r.nomad = n
 			env, args := s.issueCertificates(time.Now().Add(time.Hour))
 			r.env = slices.Concat(r.consul.Env(r.nodeToken), env, []string{"NOMAD_ADDR=" + n.Address, "NOMAD_CACERT=" + n.CA.File})
-			r.args = append(args, "--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--tls-client-ca", r.consul.CA.File, "--check-every=5s", "--log-level=debug")
+			r.args = slices.Concat(args, []string{"--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--tls-client-ca", r.consul.CA.File, "--check-every=5s", "--log-level=debug"})
 			s.startOnSocket()
 			n.Reconfigure(t, r.pointAtProxy)
 		},

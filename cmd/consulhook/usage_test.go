@@ -80,7 +80,7 @@ func TestTheDocsLinksLeadSomewhere(t *testing.T) {
 			_, err := os.Stat(target)
 			must.NoError(t, err, must.Sprint(page))
 			if match[2] != "" {
-				headings := strings.NewReplacer(" ", "-", "'", "").Replace(strings.ToLower(read(target)))
+				headings := strings.NewReplacer(" ", "-", "'", "", ".", "").Replace(strings.ToLower(read(target)))
 				test.True(t, strings.Contains(headings, "#-"+match[2]+"\n"), test.Sprintf("%s: %s", page, match[0]))
 			}
 		}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -136,6 +137,7 @@ func (p *testProxy) start(t *testing.T, version string) {
 	running, signal := context.WithCancel(t.Context())
 	exit, err := Register(running, Proxy{
 		Consul: config, NodeID: func() (string, error) { return p.id, nil }, Problems: func() []string { return *p.problems.Load() },
+		Token:   func() redact.Secret { return redact.NewSecret(*p.token.Load()) },
 		Version: version, Address: "127.0.0.1:8510", GRPCAddress: "127.0.0.1:8512", Logger: hclog.New(&hclog.LoggerOptions{Output: &p.log}),
 	})
 	p.signal, p.exit = signal, exit

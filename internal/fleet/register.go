@@ -14,6 +14,7 @@ import (
 
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consulhttp"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/internal/request"
 )
 
@@ -33,6 +34,8 @@ const (
 type Proxy struct {
 	// Consul is the local agent, with the node's token.
 	Consul *api.Config
+	// Token returns that token, which can be rotated.
+	Token func() redact.Secret
 	// NodeID returns the ID of the Nomad client. It fails until Nomad has first started.
 	NodeID   func() (string, error)
 	Problems func() []string
@@ -72,13 +75,16 @@ type reporter struct {
 func (r *reporter) run(ctx, running context.Context) {
 	warn := rate.Sometimes{Interval: 10 * time.Minute}
 	var due time.Time
+	var token redact.Secret
 	for {
 		status := r.want.status()
 		if problems := r.proxy.Problems(); running.Err() == nil {
 			r.want.problems = asLines(problems)
 		}
 		// Other words for the same status can wait, since each change is a write to Consul's servers.
-		if r.want.status() != status || !time.Now().Before(due) {
+		// A new token cannot, since the old one is about to be deleted.
+		if r.want.status() != status || r.proxy.Token() != token || !time.Now().Before(due) {
+			token = r.proxy.Token()
 			err := r.report(ctx)
 			due = time.Now().Add(reportEvery)
 			if errors.Is(err, errNoNodeID) || consultoken.Classify(err).Temporary() {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -118,7 +119,11 @@ func (p *Proxy) hooksToken(ctx context.Context, l login) (none consultoken.Token
 	}
 	a := p.find(id)
 	status, _ := p.tokens.Status(id)
-	if a == nil || a.identities.Load() == nil || !status.Started && !status.Starting && status.StartErr == nil {
+	// After a logout the allocation has probably ended, which the follower may not have seen yet.
+	loggedOut := slices.ContainsFunc(status.Tokens, func(t consultoken.TokenStatus) bool {
+		return t.State == consultoken.StateLoggedOut || t.State == consultoken.StateLogoutPending
+	})
+	if a == nil || a.identities.Load() == nil || loggedOut || !status.Started && !status.Starting && status.StartErr == nil {
 		if a, err = p.read(ctx, id); err != nil {
 			return none, err
 		}

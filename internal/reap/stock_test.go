@@ -82,7 +82,7 @@ func TestWhatNomadLeaves(t *testing.T) {
 		alloc := w.nomad.Run(t, job{id: "hooked", inGroup: service("hooked")}.String())
 		flaky := testutil.StartProxy(t, consul.Address)
 		flaky.Inject(testutil.Match{Path: "/v1/acl/login", Times: 1}, testutil.DropReply())
-		node, err := hooks.Open(hooks.Config{Clusters: map[string]hooks.Cluster{
+		node, err := hooks.Open(hooks.Config{LedgerPath: consultoken.InMemory, Clusters: map[string]hooks.Cluster{
 			consultoken.DefaultCluster: {Config: flaky.Config(consul.NodeToken(t)), ServiceAuthMethod: mockMethod},
 		}})
 		must.NoError(t, err)

@@ -178,6 +178,9 @@ func (h *health) IsNodeToken(secret redact.Secret) bool {
 	return false
 }
 
+// NodeToken returns the token that the node uses now.
+func (h *health) NodeToken() redact.Secret { return h.to.consul.Token() }
+
 func (h *health) fromNode(r *http.Request) bool { return h.IsNodeToken(transport.RequestToken(r)) }
 
 // Problems says what keeps the relay from doing its job, in one sentence each.

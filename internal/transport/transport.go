@@ -135,14 +135,14 @@ func (t *Transport) follow(r *http.Request, c *agentCall) (response *http.Respon
 	call.Send = func(own consultoken.Token) (taken bool, event consultoken.Event) {
 		var used consultoken.Token
 		if fromNomad && own.AccessorID != "" && !c.withdraws() {
-			response, err = t.Next.RoundTrip(withToken(withBody(r, body), own.Secret))
+			response, err = t.Next.RoundTrip(withToken(withBody(r, body), own.Secret)) //nolint:bodyclose // refusal or the caller closes it.
 			used, event.Err = own, refusal(response, own.Secret)
 		}
 		if event.Err != nil {
 			t.Tokens.Refused(allocID, own.AccessorID)
 		}
 		if used.AccessorID == "" || event.Err != nil {
-			response, used, err = t.forward(withBody(r, body))
+			response, used, err = t.forward(withBody(r, body)) //nolint:bodyclose // The caller closes it.
 		}
 		return c.outcome(response, used, fromNomad, event)
 	}
