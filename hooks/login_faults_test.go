@@ -327,13 +327,13 @@ func TestANameThatATemplatedPolicyRefusesIsNotRetried(t *testing.T) {
 	if r.consul.AtLeast("1.17") {
 		_, _, err := r.consul.Client.ACL().BindingRuleCreate(&consulapi.ACLBindingRule{
 			AuthMethod: hooks.DefaultAuthMethod, BindType: consulapi.BindingRuleBindTypeTemplatedPolicy, BindName: "builtin/service",
-			BindVars: &consulapi.ACLTemplatedPolicyVariables{Name: "${value.nomad_service}.refused"},
+			BindVars: &consulapi.ACLTemplatedPolicyVariables{Name: "${value.nomad_task}"},
 		}, nil)
 		must.NoError(t, err)
 	} else {
 		r.proxy.Inject(logins, testutil.Answer(500, "templated policy failed validation: Invalid service name"))
 	}
-	err := r.place(testutil.Group(testutil.Services("web"))).Prerun()
+	err := r.place(testutil.Group(nil, testutil.Task("my.app"))).Prerun()
 	must.Eq(t, consultoken.CauseBindName, consultoken.Classify(err), must.Sprint(err))
 	must.Len(t, 1, r.proxy.Requests(logins))
 }

@@ -24,10 +24,11 @@ func (r *doctorRun) startOwnCluster(consulConfig, rules string, options testutil
 	return options.ConsulToken
 }
 
-// lendsToken reports whether this Nomad knows use_client_consul_token.
-func (r *doctorRun) lendsToken() bool {
-	node, _, err := r.nomad.Client.Nodes().Info(r.nomad.NodeID, nil)
-	must.NoError(r.t, err)
+// templatesNeedAToken reports whether this Nomad has use_client_consul_token, without
+// which a template that has no identity can read nothing.
+func (c *doctorCluster) templatesNeedAToken(t *testing.T) bool {
+	node, _, err := c.nomad.Client.Nodes().Info(c.nomad.NodeID, nil)
+	must.NoError(t, err)
 	return !nomad.Before(node.Attributes["nomad.version"], "2.0.4")
 }
 
@@ -61,7 +62,7 @@ func doctorAgentCases() []doctorCase {
 				_, err := r.consul.Client.KV().Put(&api.KVPair{Key: "app/colour", Value: []byte("red")}, nil)
 				must.NoError(r.t, err)
 				job := doctorJob{taskName: "early", group: `service { name = "early" }`, task: "consul {}\n"}
-				if r.lendsToken() {
+				if r.templatesNeedAToken(r.t) {
 					job.task += template(`{{ key "app/colour" }}`)
 				}
 				r.runJob(job)
@@ -73,7 +74,7 @@ func doctorAgentCases() []doctorCase {
 			},
 			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
 				all.at(doctor.Warning).find(r.t, doctor.LoginNotMade, `service "early"`, "submit the job again")
-				if r.lendsToken() {
+				if r.templatesNeedAToken(r.t) {
 					all.at(doctor.Info).find(r.t, doctor.TemplateNoToken, "use_client_consul_token")
 				}
 				must.StrNotContains(r.t, all.String(), "add ")

@@ -76,7 +76,7 @@ func doctorInputCases() []doctorCase {
 				after.find(r.t, doctor.LoginAllowed, `service identity "plain"`)
 			}},
 		{name: "a region that does not exist", system: job, level: fault, code: doctor.JobInvalid, says: []string{`region "west"`}, cause: input("region-west")},
-		{system: job, level: fault, code: doctor.TemplateNoToken, says: []string{"`ls \"app\"`", "Nomad 1.", "the result is empty"}, cause: input("template-no-consul-block")},
+		{system: job, level: fault, code: doctor.TemplateNoToken, says: []string{"`ls \"app\"`", "no Consul identity"}, cause: input("template-no-consul-block")},
 		{name: "no default identity", system: job, level: fault, code: doctor.TemplateNoToken, says: []string{"add a task_identity"},
 			cause: input("template-key-outside-role", (*doctorRun).useStrictNomad)},
 		{system: job, level: fault, code: doctor.TemplateDenied, says: []string{"app/colour", "does not start"}, then: doctorFixWorks(),

@@ -339,6 +339,12 @@ func (c *doctorCluster) testTemplates(t *testing.T) {
 		"none-key":       {"", `{{ keyExists "default/colour" }}`, doctor.TemplateNoToken, hangs},
 		"none-lists":     {`service { name = "no-help" }` + "\n", `{{ ls "default" }}{{ service "consul" }}{{ services }}{{ nodes }}`, doctor.TemplateNoToken, "[][][][]"},
 	}
+	for id, trial := range trials {
+		if trial.code == doctor.TemplateNoToken && c.templatesNeedAToken(t) {
+			trial.renders = hangs
+			trials[id] = trial
+		}
+	}
 	// All wait for their templates at once.
 	jobs := map[string]*nomadapi.Job{}
 	jobOf := func(id string) doctorJob {

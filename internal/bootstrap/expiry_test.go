@@ -13,6 +13,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/fleet"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -88,6 +89,7 @@ func TestTokenTTL(t *testing.T) {
 	problems.Store(&[]string{"its disk is full"})
 	stop, err := fleet.Register(t.Context(), fleet.Proxy{
 		Consul: consul.Config(consul.NodeToken(t)), Logger: hclog.NewNullLogger(), Address: proxyHTTP, GRPCAddress: proxyGRPC,
+		Token:    func() (unchanged redact.Secret) { return unchanged },
 		NodeID:   func() (string, error) { return nomad.NodeID, nil },
 		Problems: func() []string { return *problems.Load() },
 	})
