@@ -15,7 +15,7 @@ type Services interface {
 	// Repeat registers an instance again with another token, unless the agent no longer
 	// holds it. With resync, the agent must also send its checks to the catalog again.
 	Repeat(ctx context.Context, client *consulhttp.Client, r Registration, token redact.Secret, resync bool) (held bool, err error)
-	// Health returns, for each instance, a text that changes when the status of one of its checks does.
+	// Health returns, for each instance, the statuses of its checks, joined.
 	Health(ctx context.Context, client *consulhttp.Client, tenancy consulhttp.Tenancy) (map[string]string, error)
 	// RemoveDropped takes an instance out of the catalog, once the agent no longer holds it; see [ErrStillRegistered].
 	RemoveDropped(ctx context.Context, client *consulhttp.Client, tenancy consulhttp.Tenancy, instance string) (removed []string, err error)

@@ -1,24 +1,33 @@
 package consultoken
 
 import (
+	"strings"
 	"time"
+
+	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consulhttp"
 )
 
-// watchEvery leaves time to replace a token and still have the catalog right within 10 s.
-const watchEvery = 3 * time.Second
+const (
+	// watchEvery leaves time to replace a token and still have the catalog right within 10 s.
+	watchEvery = 3 * time.Second
+	// watchFailingEvery is less than a check's shortest interval. If a failing service passed
+	// once unseen, and lost its token just then, the catalog would go on calling it passing.
+	watchFailingEvery = 750 * time.Millisecond
+)
 
 // watchHealth checks a service's token whenever its health changes at the agent, since
 // that is when a deleted token starts to matter. The agent answers from its own
 // memory, so a node on which nothing changes costs Consul's servers nothing.
 func (m *Manager) watchHealth(cluster string, client *consulhttp.Client) {
-	for {
+	for pause := watchEvery; ; {
 		select {
-		case <-time.After(watchEvery):
+		case <-time.After(pause):
 		case <-m.ctx.Done():
 			return
 		}
+		pause = watchEvery
 		allocIDs := map[consulhttp.Tenancy][]string{}
 		m.read(func(s *state) {
 			for _, r := range s.registrations {
@@ -35,20 +44,26 @@ func (m *Manager) watchHealth(cluster string, client *consulhttp.Client) {
 				continue
 			}
 			for _, id := range ids {
-				m.noteHealth(id, tenancy, health)
+				if m.noteHealth(id, tenancy, health) {
+					pause = watchFailingEvery
+				}
 			}
 		}
 	}
 }
 
-func (m *Manager) noteHealth(allocID string, tenancy consulhttp.Tenancy, health map[string]string) {
+func (m *Manager) noteHealth(allocID string, tenancy consulhttp.Tenancy, health map[string]string) (failing bool) {
 	a := m.lock(allocID)
 	if a == nil {
-		return
+		return false
 	}
 	defer a.mu.Unlock()
 	for _, r := range a.registrations {
-		if r.Tenancy != tenancy || r.health == health[r.Instance] {
+		if r.Tenancy != tenancy {
+			continue
+		}
+		failing = failing || strings.Contains(health[r.Instance], api.HealthCritical)
+		if r.health == health[r.Instance] {
 			continue
 		}
 		r.health = health[r.Instance]
@@ -56,4 +71,5 @@ func (m *Manager) noteHealth(allocID string, tenancy consulhttp.Tenancy, health 
 			a.checkSoon(e)
 		}
 	}
+	return failing
 }

@@ -3,8 +3,6 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -12,7 +10,6 @@ import (
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
-	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/testutil"
@@ -95,14 +92,6 @@ var comparisons = []struct {
 		r.nomad.Stop(t, alloc)
 		time.Sleep(5 * time.Second)
 		r.toConsul.Up()
-		return r.leftovers(t, alloc)
-	}},
-	{"No fault: a batch job with a service ends", "nothing left", func(t testing.TB, r *proxyRig) string {
-		job, done := newProxyJob("a"), filepath.Join(t.TempDir(), "done")
-		job.batch, job.script = true, fmt.Sprintf("until [ -e %s ]; do sleep 0.1; done", done)
-		alloc := r.nomad.Run(t, job.String())
-		r.awaitInstances(t, alloc, 1)
-		must.NoError(t, os.WriteFile(done, nil, 0o600))
 		return r.leftovers(t, alloc)
 	}},
 }

@@ -98,6 +98,25 @@ func TestAChangeOfHealthFindsADeletedTokenAndAnIdleNodeAsksTheServersNoMore(t *t
 	})
 }
 
+func TestATokenThatIsDeletedWhileAFailingServicePassesOnceIsFound(t *testing.T) {
+	for failingFor := 10 * time.Second; failingFor < 14*time.Second; failingFor += 300 * time.Millisecond {
+		t.Run(failingFor.String(), func(t *testing.T) {
+			withHost(t, linked, func(t *testing.T, h *host) {
+				h.put(registerURL, nodeToken, webChecked)
+				h.With(func(s *fake.State) { s.Instances[webID] = "critical" })
+				time.Sleep(failingFor)
+				h.With(func(s *fake.State) { s.Instances[webID] = "passing" })
+				h.Delete(firstSecret)
+				// Consul runs a check once a second at most.
+				time.Sleep(time.Second)
+				h.With(func(s *fake.State) { s.Instances[webID] = "critical" })
+				time.Sleep(4 * time.Second)
+				must.SliceNotEmpty(t, h.TakeCalls())
+			})
+		})
+	}
+}
+
 func TestAWithdrawnRegistrationIsNeverRepeated(t *testing.T) {
 	withHost(t, linked, func(t *testing.T, h *host) {
 		h.put(registerURL, nodeToken, webService)
