@@ -162,14 +162,14 @@ func TestRunOnStockNomad(t *testing.T) {
 	t.Parallel()
 	cluster := startRunCluster(t)
 	for name, scenario := range map[string]func(*testing.T, *followed){
-		"once":                        runOnce,
-		"SIGTERM revokes":             runRevokesOnSIGTERM,
-		"update, deletion and end":    runFollowsTheAllocation,
-		"state survives restarts":     runKeepsState,
-		"a stored token is dead":      runWritesNoDeadToken,
-		"stays until nothing is owed": runStaysUntilNothingIsOwed,
-		"purge":                       runOutlastsAPurgedJob,
-		"bad input":                   runRefusesBadInput,
+		"once":                             runOnce,
+		"SIGTERM revokes":                  runRevokesOnSIGTERM,
+		"update, deletion and end":         runFollowsTheAllocation,
+		"state survives restarts":          runKeepsState,
+		"a stored token is dead":           runWritesNoDeadToken,
+		"stays until no logout is pending": runStaysUntilNoLogoutIsPending,
+		"purge":                            runOutlastsAPurgedJob,
+		"bad input":                        runRefusesBadInput,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -296,7 +296,7 @@ func runWritesNoDeadToken(t *testing.T, f *followed) {
 	}
 }
 
-func runStaysUntilNothingIsOwed(t *testing.T, f *followed) {
+func runStaysUntilNoLogoutIsPending(t *testing.T, f *followed) {
 	p := f.startReady(t)
 	f.proxy.Down()
 	f.nomad.Stop(t, f.alloc)

@@ -82,7 +82,7 @@ func (g *gatherer) readConsul(ctx context.Context) {
 	if !c.accepted() || g.failed(err, gap{system: Consul, what: "Consul's datacenters"}) {
 		return
 	}
-	if c.holder.local && len(c.datacenters) > 1 && g.keeperOfTokens(ctx, "") != "" {
+	if c.holder.local && len(c.datacenters) > 1 && g.primaryWithTokens(ctx, "") != "" {
 		c.holder = holder{standing: unknown}
 		return
 	}
@@ -116,9 +116,9 @@ func (g *gatherer) replication(ctx context.Context, datacenter string) api.ACLRe
 	return status
 }
 
-// keeperOfTokens returns the primary datacenter for a secondary without token replication, and else "".
+// primaryWithTokens returns the primary datacenter for a secondary without token replication, and else "".
 // Such a secondary holds no local token, and passes every question about a token on to the primary.
-func (g *gatherer) keeperOfTokens(ctx context.Context, datacenter string) string {
+func (g *gatherer) primaryWithTokens(ctx context.Context, datacenter string) string {
 	if status := g.replication(ctx, datacenter); status.Enabled && status.ReplicationType == "policies" {
 		return status.SourceDatacenter
 	}
@@ -134,7 +134,7 @@ func (g *gatherer) findLocalToken(ctx context.Context) {
 	// Whatever fails here, the token is reported as unknown.
 	_ = request.ForEach(ctx, c.datacenters[1:], func(ctx context.Context, datacenter string) error {
 		if token, _ := readIn[grants](ctx, g, datacenter, "/v1/acl/token/self"); token.Local {
-			home := cmp.Or(g.keeperOfTokens(ctx, ""), g.keeperOfTokens(ctx, datacenter), datacenter)
+			home := cmp.Or(g.primaryWithTokens(ctx, ""), g.primaryWithTokens(ctx, datacenter), datacenter)
 			g.locked(func() { c.localTo = home })
 		}
 		return nil
