@@ -15,8 +15,9 @@ import (
 )
 
 const (
-	// abandonLoginsAfter is how long a manager that is closing waits for logins that Consul has not answered.
-	abandonLoginsAfter = 2 * time.Second
+	// abandonLoginsAfter is the age at which a manager that is closing gives up on a login's
+	// answer. Consul holds a request for up to 7 s during an election, and may then still act on it.
+	abandonLoginsAfter = 8 * time.Second
 	// clockSkew is how far Consul's clock may be ahead of this machine's.
 	clockSkew = 10 * time.Second
 )
@@ -64,8 +65,9 @@ func (c *acl) login(ctx context.Context, spec Spec, jwt redact.Secret) (Token, e
 	err := c.Do(ctx, func(ctx context.Context, client *api.Client) (err error) {
 		ctx, abandon := context.WithTimeout(context.WithoutCancel(ctx), consulhttp.Timeout)
 		defer abandon()
-		defer context.AfterFunc(c.closing, func() { time.AfterFunc(abandonLoginsAfter, abandon) })()
 		sent = time.Now()
+		abandonAt := sent.Add(abandonLoginsAfter)
+		defer context.AfterFunc(c.closing, func() { time.AfterFunc(time.Until(abandonAt), abandon) })()
 		params := &api.ACLLoginParams{AuthMethod: spec.AuthMethod, BearerToken: jwt.Reveal(), Meta: spec.Stamp.meta()}
 		created, _, err = client.ACL().Login(params, (&api.WriteOptions{Partition: spec.Partition}).WithContext(ctx))
 		return err

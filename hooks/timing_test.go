@@ -67,6 +67,20 @@ func TestPreKillEndsPrerunAtOnce(t *testing.T) {
 	})
 }
 
+func TestCloseWaitsForALoginThatAnElectionHoldsUp(t *testing.T) {
+	inFakeTime(t, 0, func(t *testing.T, n *fakeNode) {
+		n.consul.latency = 7 * time.Second
+		result := inBackground(n.hook(testutil.Alloc(t, shop()), paperSigner{}).Prerun)
+		time.Sleep(time.Second)
+		must.NoError(t, n.Close())
+		must.Error(t, <-result)
+		n.open()
+		must.Len(t, 3, n.Manager().Statuses()[0].Tokens)
+		must.NoError(t, n.Drain(t.Context()))
+		must.MapEmpty(t, n.consul.descriptions())
+	})
+}
+
 func TestAFaultThatMayPassIsRetriedForTheBudgetAndAPermanentOneIsNot(t *testing.T) {
 	inFakeTime(t, 0, func(t *testing.T, n *fakeNode) {
 		consul, hook := n.consul, n.hook(testutil.Alloc(t, shop()), paperSigner{})
