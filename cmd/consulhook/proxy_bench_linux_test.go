@@ -52,7 +52,7 @@ func (r *proxyRig) timeStart(b *testing.B, identities int) time.Duration {
 	r.nomad.Stop(b, alloc)
 	awaitCount(b, 0, "tokens", func() int { return len(r.tokensNamed(b, alloc.JobID)) })
 	awaitCount(b, 0, "instances on the agent", func() int {
-		services, err := r.consul.Client.Agent().Services()
+		services, err := r.consul.Client.Agent().ServicesWithFilter(fmt.Sprintf("ID contains %q", alloc.ID))
 		must.NoError(b, err)
 		return len(services)
 	})
