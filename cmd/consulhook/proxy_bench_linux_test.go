@@ -27,7 +27,7 @@ func medianTime(times []time.Duration) time.Duration {
 // startBenchRig runs the real program with its defaults.
 func startBenchRig(b *testing.B, options proxyRigOptions) *proxyRig {
 	b.Helper()
-	options.program, options.args = buildProgram(b), []string{"--check-every=5m", "--log-level=info"}
+	options.program, options.defaultFlags = buildProgram(b), true
 	r := startProxyRig(b, options)
 	if !options.stock {
 		r.env = append(r.env, "NOMAD_ADDR="+r.nomad.Address)
@@ -182,7 +182,7 @@ func (r *proxyRig) replayStart(b *testing.B, client *consulapi.Client, alloc *ap
 
 // BenchmarkProxyLoad has a real server place 500 allocations. Their client is down, and its calls are replayed.
 func BenchmarkProxyLoad(b *testing.B) {
-	const allocations, limitMiB, connectionLimit = 500, 100, 32
+	const allocations, limitMiB, connectionLimit = 500, 150, 32
 	r := startBenchRig(b, proxyRigOptions{restartable: true, consulConfig: `limits { http_max_conns_per_client = 10000 }`})
 	var toNomad connectionGauge
 	r.env = append(r.env, "NOMAD_ADDR=http://"+toNomad.before(b, strings.TrimPrefix(r.server.Address, "http://")))
