@@ -14,6 +14,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/consul/devconsul"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -42,7 +43,9 @@ func TestAConsulServerThatRestartsWhileAllocationsEndLeavesNoTokenOrInstance(t *
 	r.server.Resume(t)
 	ending.Wait()
 	r.drain()
-	// The agent may not know the test's own token yet, and the server may have dropped its node.
+	// The agent caches what the replaying server said of the management token, so look with a new one.
+	r.consul.Client = r.consul.ClientWith(t, r.server.NewToken(t, devconsul.NodeRules+"\n"+`acl = "write"`))
+	// The server may have dropped the agent's node.
 	testutil.Eventually(t, func() error {
 		if _, err := r.consul.Client.Agent().Self(); err != nil {
 			return err
