@@ -212,8 +212,12 @@ func (c *Consul) Trust(t testing.TB, trust Trust) {
 // LoginTokens asks Consul for all tokens that came from a login.
 func (c *Consul) LoginTokens(t testing.TB) []*api.ACLTokenListEntry {
 	t.Helper()
-	tokens, _, err := c.Client.ACL().TokenList(&api.QueryOptions{RequireConsistent: true})
-	must.NoError(t, err)
+	var tokens []*api.ACLTokenListEntry
+	// A new leader refuses consistent reads for a moment.
+	Eventually(t, func() (err error) {
+		tokens, _, err = c.Client.ACL().TokenList(&api.QueryOptions{RequireConsistent: true})
+		return err
+	})
 	return slices.DeleteFunc(tokens, func(token *api.ACLTokenListEntry) bool { return token.AuthMethod == "" })
 }
 
