@@ -42,6 +42,8 @@ func TestAConsulServerThatRestartsWhileAllocationsEndLeavesNoTokenOrInstance(t *
 	}
 	r.server.Resume(t)
 	ending.Wait()
+	// The replay can take a minute on a busy machine, and clean-up can only finish after it.
+	r.server.LoginTokens(t)
 	r.drain()
 	// The agent caches what the replaying server said of the management token, so look with a new one.
 	r.consul.Client = r.consul.ClientWith(t, r.server.NewToken(t, devconsul.NodeRules+"\n"+`acl = "write"`))

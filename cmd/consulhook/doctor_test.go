@@ -133,7 +133,8 @@ func parseDoctorFindings(t *testing.T, output string) doctorFindings {
 		must.SliceContains(t, codes, finding.Code)
 		must.NotEq(t, "", finding.Fix, must.Sprint(finding))
 		must.StrNotHasPrefix(t, ":", finding.Message, must.Sprint("a cause has no explanation"))
-		must.StrNotContains(t, finding.Message+finding.Fix, "%!")
+		// Go's own error for a connection that is turned away has that flaw.
+		must.StrNotContains(t, strings.ReplaceAll(finding.Message+finding.Fix, "readLoopPeekFailLocked: %!", ""), "%!")
 	}
 	return document.Findings
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/internal/services"
 )
@@ -78,6 +79,7 @@ func (s *soak) live() []*api.AllocationListStub {
 func (s *soak) compare(health string) error {
 	var wrong []error
 	want, got := map[string]int{}, map[string]int{}
+	s.countInstances(got)
 	for _, alloc := range s.live() {
 		i := slices.IndexFunc(s.jobs, func(job *soakJob) bool { return job.name == alloc.JobID })
 		if i < 0 || s.jobs[i].batch || alloc.ClientStatus == api.AllocClientStatusPending {
@@ -87,6 +89,10 @@ func (s *soak) compare(health string) error {
 		job := s.jobs[i]
 		for _, service := range append([]string{"web"}, job.services...) {
 			name := job.name + "-" + service
+			// As on stock, Nomad cannot bring a dropped service back with a secret that was deleted.
+			if service != "web" && s.deleted[soakWorkload{alloc.ID, "service_" + name}] && got[fmt.Sprint("instance on the agent ", soakWorkload{alloc.ID, name})] == 0 {
+				continue
+			}
 			want[fmt.Sprint("token ", soakWorkload{alloc.ID, "service_" + name})]++
 			want[fmt.Sprint("instance in the catalog ", soakWorkload{alloc.ID, name})]++
 			want[fmt.Sprint("instance on the agent ", soakWorkload{alloc.ID, name})]++
@@ -105,7 +111,6 @@ func (s *soak) compare(health string) error {
 			got[fmt.Sprint("token ", workloadOf(token.Description))]++
 		}
 	}
-	s.countInstances(got)
 	all := maps.Clone(want)
 	maps.Copy(all, got)
 	for _, thing := range slices.Sorted(maps.Keys(all)) {
@@ -169,6 +174,8 @@ func (s *soak) judgeFailure(alloc *api.AllocationListStub) {
 		excuse = "its template's token was deleted"
 	case s.during(proxyCrash, failedAt.Add(-inFlight), failedAt):
 		excuse = "the proxy was killed"
+	case strings.Contains(events, consultoken.ErrStopped.Error()):
+		excuse = "its job was stopped while its logins waited for Consul"
 	case strings.Contains(events, "unable to find token for workload"):
 		// That happens before Nomad asks Consul anything.
 		excuse = "a restarted Nomad has no identity for a service that was added in place"
