@@ -172,7 +172,8 @@ func (s *soak) judgeFailure(alloc *api.AllocationListStub) {
 	switch {
 	case s.deleted[soakWorkload{alloc.ID, "task_" + alloc.JobID}] && strings.Contains(events, "Template failed"):
 		excuse = "its template's token was deleted"
-	case s.during(proxyCrash, failedAt.Add(-inFlight), failedAt):
+	// Nomad reports a login that was cut off only after it has made the others.
+	case s.during(proxyCrash, failedAt.Add(-inFlight), failedAt), s.during(proxyCrash, time.Unix(0, alloc.CreateTime), failedAt) && strings.Contains(events, s.address):
 		excuse = "the proxy was killed"
 	case strings.Contains(events, consultoken.ErrStopped.Error()):
 		excuse = "its job was stopped while its logins waited for Consul"
