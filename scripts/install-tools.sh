@@ -11,9 +11,8 @@ have() { command -v "$1" >/dev/null; }
 
 # at_least PROGRAM MINIMUM: whether the version that PROGRAM prints is new enough.
 at_least() {
-	local version
-	version=$(CHECKPOINT_DISABLE=1 "$1" version 2>/dev/null | grep -m1 -oE '[0-9]+\.[0-9]+\.[0-9]+' | head -1) || return 1
-	[ "$(printf '%s\n' "$2" "$version" | sort -V | head -1)" = "$2" ]
+	[[ $(CHECKPOINT_DISABLE=1 "$1" version 2>/dev/null) =~ [0-9]+\.[0-9]+\.[0-9]+ ]] &&
+		printf '%s\n' "$2" "${BASH_REMATCH[0]}" | sort -VC
 }
 
 is_enterprise() { [[ $(CHECKPOINT_DISABLE=1 "$1" version 2>/dev/null) =~ [0-9]\+(ent|pro|prem) ]]; }
@@ -53,7 +52,7 @@ from_debian() (
 	keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 	have apt-get && [ -f "$keyring" ] || exit 1
 	# shellcheck disable=SC2016 # apt expands $(REPO_URI)
-	mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 -E '/debian/?$') || exit 1
+	mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -E '/debian/?$' | sed -n 1p) || exit 1
 	echo "Installing $name from Debian $release" >&2
 	scratch=$(mktemp -d)
 	trap 'rm -rf "$scratch"' EXIT
