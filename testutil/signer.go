@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-jose/go-jose/v4"
+	"github.com/go-jose/go-jose/v4/jwt"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
@@ -16,7 +18,20 @@ import (
 )
 
 // One key serves all mock signers, because making one is slow.
-var signingKey = sync.OnceValues(func() (*rsa.PrivateKey, error) { return rsa.GenerateKey(rand.Reader, 2048) })
+var signingKey = sync.OnceValues(func() (*rsa.PrivateKey, error) {
+	key, err := rsa.GenerateKey(rand.Reader, 2048)
+	if err != nil {
+		return nil, err
+	}
+	// go-jose fills a cache as it first signs. Two fake-time tests that do so at once crash Go's runtime.
+	signer, err := jose.NewSigner(jose.SigningKey{Algorithm: jose.RS256, Key: key}, nil)
+	if err == nil {
+		var claims widmgr.Claims
+		claims.Subject, claims.Audience, claims.Expiry = "a", jwt.Audience{"a", "b"}, jwt.NewNumericDate(time.Now())
+		_, err = jwt.Signed(signer).Claims(claims).Serialize()
+	}
+	return key, err
+})
 
 // MockSigner stands in for Nomad's servers. Its JWTs are real, so a Consul that
 // trusts its PublicKey takes them. It records its calls, and fails on demand.
