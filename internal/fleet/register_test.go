@@ -2,7 +2,9 @@ package fleet
 
 import (
 	"errors"
+	"net/http"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -94,7 +96,8 @@ func frozenEntryIsNotHealthy(t *testing.T, k *cluster) {
 	must.StrNotContains(t, p.log.String(), token)
 }
 
-func tokenThatLostItsRightsIsNotHealthy(t *testing.T, k *cluster) {
+func tokenThatLostItsRightsIsNotHealthy(t *testing.T, shared *cluster) {
+	k := newCluster(t, shared.nomad, shared.consul)
 	acl := k.consul.Client.ACL()
 	policy, _, err := acl.PolicyCreate(&api.ACLPolicy{Name: "edited", Rules: workloadauth.ClientRules}, nil)
 	must.NoError(t, err)
@@ -112,9 +115,17 @@ func tokenThatLostItsRightsIsNotHealthy(t *testing.T, k *cluster) {
 	}
 	must.Eq(t, Unhealthy, stateWith(`service_prefix "" { policy = "read" }`))
 	must.Eq(t, Healthy, stateWith(workloadauth.ServerRules))
-	_, err = acl.PolicyDelete(policy.ID, nil)
-	must.NoError(t, err)
-	must.StrContains(t, k.node(t, p.id).Problems[0], "has lost service:write")
+
+	// The first list still has the policy, which is gone when it is read.
+	deletePolicy := sync.OnceValue(func() error {
+		_, err := acl.PolicyDelete(policy.ID, nil)
+		return err
+	})
+	k.toConsul.Inject(testutil.Match{Path: "/v1/acl/policies"}, testutil.Rewrite(func(*http.Request, *testutil.Reply) { _ = deletePolicy() }))
+	for range 2 {
+		must.StrContains(t, strings.Join(k.node(t, p.id).Problems, "\n"), "has lost service:write")
+	}
+	must.NoError(t, deletePolicy())
 }
 
 func rotatedTokenTakesOver(t *testing.T, k *cluster) {

@@ -115,6 +115,10 @@ func (g grants) stillWrites(token api.ACLToken, workedAt uint64) (bool, error) {
 	}
 	for _, listed := range policies {
 		full, err := listed.read()
+		if consultoken.Classify(err) == consultoken.CauseTokenNotFound {
+			// Consul words a policy that was deleted since the list as it does a token.
+			continue
+		}
 		if err == nil {
 			err = rules.AddPolicy(full.Rules)
 		}
