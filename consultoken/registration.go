@@ -107,9 +107,9 @@ type Call struct {
 	Caller *Holder
 	// Edit returns what is registered after the call. Its argument and its result are nil for nothing.
 	Edit func(*Registration) *Registration
-	// Send makes the call, given the service's current token or a zero one. It
+	// Send makes the call, given the service's current token or nil. It
 	// reports whether the agent may have taken it, and what to emit.
-	Send func(Token) (taken bool, event Event)
+	Send func(*Token) (taken bool, event Event)
 }
 
 // ErrNotHolder says that a [Call] is about another service than its caller's.
@@ -122,7 +122,7 @@ func (m *Manager) Pass(ctx context.Context, call Call) error {
 	key := instanceKey{call.Cluster, call.Instance}
 	var a *allocation
 	var before, after *Registration
-	var token Token
+	var token *Token
 	admit := func() (bool, error) {
 		if a.sending[key] {
 			return false, nil
@@ -143,7 +143,7 @@ func (m *Manager) Pass(ctx context.Context, call Call) error {
 		}
 		// A first start that fails logs out the tokens that it has not handed out.
 		if e != nil && !e.Gone && (a.started || e.handedOut) {
-			token = e.Token
+			token = new(e.Token)
 		}
 		a.sending[key] = true
 		if after = call.Edit(before); after != before {

@@ -26,10 +26,8 @@ const (
 type Holder struct {
 	AllocID string
 	Key     Key
-	// Token is what to send to Consul: the secret's own token, or its replacement. It is zero if there is neither.
-	Token Token
-	// Fallback says that the secret came from [Manager.Exchange].
-	Fallback bool
+	// Token is what to send to Consul: the secret's own token, or its replacement. It is nil if there is neither.
+	Token *Token
 	// Revoked says that the secret is dead for good. LogoutPending says that Consul may not know that yet.
 	Revoked, LogoutPending bool
 	// Ended says that the allocation has.
@@ -43,7 +41,7 @@ func (m *Manager) Resolve(secret redact.Secret) (holder Holder, ok bool) {
 		return holder, false
 	}
 	defer a.mu.Unlock()
-	holder = Holder{AllocID: a.id, Key: i.Key, Fallback: i.Fallback, Revoked: i.isRevoked(), Ended: a.phase == ended}
+	holder = Holder{AllocID: a.id, Key: i.Key, Revoked: i.isRevoked(), Ended: a.phase == ended}
 	if i.isRevoked() {
 		holder.LogoutPending = slices.ContainsFunc(a.tokens, func(e *entry) bool { return e.AccessorID == i.AccessorID && !e.Gone })
 	}
@@ -57,7 +55,7 @@ func (m *Manager) Resolve(secret redact.Secret) (holder Holder, ok bool) {
 	if e == nil {
 		return holder, true
 	}
-	holder.Token = e.Token
+	holder.Token = new(e.Token)
 	// Consul judges this token with the request. The deletion of any other of the workload's counts too.
 	for _, other := range a.tokens {
 		if other != e && other.stage == held && other.Spec.Key == e.Spec.Key && !other.isExpiring() {

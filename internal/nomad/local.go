@@ -116,6 +116,8 @@ func getLocal[T any](ctx context.Context, l *Local, path string, options api.Que
 		return result, err
 	}
 	defer l.reads.Release(1)
+	// On one machine, compressing an answer costs both sides more than sending it.
+	options.Headers = map[string]string{"Accept-Encoding": "identity"}
 	return Get[T](ctx, l.Client, path, options)
 }
 

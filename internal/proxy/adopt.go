@@ -136,7 +136,7 @@ func (g guard) Registering(ctx context.Context, allocID, instance string, shown 
 	case !ok || a.isFinished(login.Key()):
 	case !known && !isIssued(status, login.Key()):
 		a.adopt(ctx, login.Key(), shown)
-	case holder.Token.AccessorID == "":
+	case holder.Token == nil:
 		a.giveUp(login.Key(), errors.New("Nomad registers it with a token that is dead, or is not its own"))
 	}
 }

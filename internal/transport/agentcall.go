@@ -123,7 +123,7 @@ func (c *agentCall) edit(old *consultoken.Registration) *consultoken.Registratio
 
 // outcome says whether the agent may have taken the call, and completes its event. Where
 // that is not known, only Nomad's own call counts: another caller's secret may be dead.
-func (c *agentCall) outcome(response *http.Response, used consultoken.Token, fromNomad bool, event consultoken.Event) (bool, consultoken.Event) {
+func (c *agentCall) outcome(response *http.Response, used *consultoken.Token, fromNomad bool, event consultoken.Event) (bool, consultoken.Event) {
 	// A status above 500 comes from a proxy on the way.
 	unknown := response == nil || response.StatusCode > http.StatusInternalServerError
 	accepted := !unknown && response.StatusCode == http.StatusOK
@@ -134,7 +134,7 @@ func (c *agentCall) outcome(response *http.Response, used consultoken.Token, fro
 	case c.registers() || event.Err != nil:
 		event.Kind = consultoken.EventRegistration
 	}
-	if accepted {
+	if accepted && used != nil {
 		event.Key, event.AccessorID = used.Spec.Key, used.AccessorID
 	}
 	return accepted || fromNomad && (unknown || c.withdraws()), event

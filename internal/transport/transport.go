@@ -53,7 +53,7 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 // forward sends a request on with the token that its secret stands for, and returns that if it is one of ours.
-func (t *Transport) forward(r *http.Request) (*http.Response, consultoken.Token, error) {
+func (t *Transport) forward(r *http.Request) (*http.Response, *consultoken.Token, error) {
 	shown := RequestToken(r)
 	var holder consultoken.Holder
 	if t.Guard != nil && shown.Reveal() != "" {
@@ -66,35 +66,35 @@ func (t *Transport) forward(r *http.Request) (*http.Response, consultoken.Token,
 		if r.Body != nil {
 			_ = r.Body.Close()
 		}
-		return answer(r, http.StatusForbidden, "ACL not found"), holder.Token, nil
+		return answer(r, http.StatusForbidden, "ACL not found"), nil, nil
 	}
 	for {
 		token := holder.Token
-		response, err := t.sendWith(r, shown, token.Secret)
-		if err != nil || response.StatusCode != http.StatusForbidden || token.AccessorID == "" {
+		response, err := t.sendWith(r, shown, token)
+		if err != nil || response.StatusCode != http.StatusForbidden || token == nil {
 			return response, token, err
 		}
 		t.Tokens.Refused(holder.AllocID, token.AccessorID)
 		// A blocking read can outlast the token that it began with.
 		holder, _ = t.Tokens.Resolve(shown)
-		if r.Method != http.MethodGet || r.ContentLength != 0 || holder.Token.AccessorID == "" || holder.Token.AccessorID == token.AccessorID {
+		if r.Method != http.MethodGet || r.ContentLength != 0 || holder.Token == nil || holder.Token.AccessorID == token.AccessorID {
 			return response, token, nil
 		}
 		_ = response.Body.Close()
 	}
 }
 
-func (t *Transport) sendWith(r *http.Request, shown, secret redact.Secret) (*http.Response, error) {
-	if secret.Reveal() == "" || secret.Reveal() == shown.Reveal() {
+func (t *Transport) sendWith(r *http.Request, shown redact.Secret, token *consultoken.Token) (*http.Response, error) {
+	if token == nil || token.Secret.Reveal() == shown.Reveal() {
 		return t.Next.RoundTrip(r)
 	}
 	t.Guard.Swapped()
 	if !strings.HasPrefix(r.URL.Path, "/v1/acl/") {
-		return t.Next.RoundTrip(withToken(r, secret))
+		return t.Next.RoundTrip(withToken(r, token.Secret))
 	}
 	// The answer can hold the token's own secret, which would work without this transport.
-	return Rewrite(t.Next, withToken(r, secret), func(body []byte) []byte {
-		return bytes.ReplaceAll(body, []byte(secret.Reveal()), []byte(shown.Reveal()))
+	return Rewrite(t.Next, withToken(r, token.Secret), func(body []byte) []byte {
+		return bytes.ReplaceAll(body, []byte(token.Secret.Reveal()), []byte(shown.Reveal()))
 	})
 }
 
@@ -132,16 +132,16 @@ func (t *Transport) follow(r *http.Request, c *agentCall) (response *http.Respon
 	}
 
 	call := consultoken.Call{AllocID: allocID, Cluster: t.Cluster, Instance: c.instance, Name: c.name, Edit: c.edit}
-	call.Send = func(own consultoken.Token) (taken bool, event consultoken.Event) {
-		var used consultoken.Token
-		if fromNomad && own.AccessorID != "" && !c.withdraws() {
+	call.Send = func(own *consultoken.Token) (taken bool, event consultoken.Event) {
+		var used *consultoken.Token
+		if fromNomad && own != nil && !c.withdraws() {
 			response, err = t.Next.RoundTrip(withToken(withBody(r, body), own.Secret)) //nolint:bodyclose // refusal or the caller closes it.
 			used, event.Err = own, refusal(response, own.Secret)
 		}
 		if event.Err != nil {
 			t.Tokens.Refused(allocID, own.AccessorID)
 		}
-		if used.AccessorID == "" || event.Err != nil {
+		if used == nil || event.Err != nil {
 			response, used, err = t.forward(withBody(r, body)) //nolint:bodyclose // The caller closes it.
 		}
 		return c.outcome(response, used, fromNomad, event)
@@ -167,7 +167,7 @@ func (t *Transport) passForHolder(ctx context.Context, call consultoken.Call, sh
 	case holder.AllocID != call.AllocID || !holder.Key.Service:
 	case holder.Ended:
 		return consultoken.ErrStopped
-	case holder.Token.AccessorID != "":
+	case holder.Token != nil:
 		call.Caller = &holder
 		return t.Tokens.Pass(ctx, call)
 	}
