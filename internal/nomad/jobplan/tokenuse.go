@@ -31,9 +31,10 @@ func AskForIdentity(nomadVersion string) string {
 
 var (
 	// tokenVariable finds a use by Nomad, a shell or a template.
-	tokenVariable   = regexp.MustCompile(`(?:\$\{?|\benv\W{1,3}|\bprintenv +)(CONSUL_(?:HTTP_)?TOKEN)\b`)
+	tokenVariable   = regexp.MustCompile(`(?:\$\{?|\benv\W{1,3}|\bprintenv\s+)(CONSUL_(?:HTTP_)?TOKEN)\b`)
 	tokenAssignment = regexp.MustCompile(`\b(CONSUL_(?:HTTP_)?TOKEN)=(\{\{.*?\}\}|\S*)`)
 	tokenFile       = regexp.MustCompile(`(?:secrets|SECRETS_DIR\W{0,4})/consul_token(?:$|[^\w.-])`)
+	execCommand     = regexp.MustCompile(`(?m)^exec$|consulhook\S* +exec\b`)
 	// rootUser also matches a user in root's group.
 	rootUser = regexp.MustCompile(`^(root|0)(:|$)|:(root|0)$`)
 )
@@ -41,7 +42,7 @@ var (
 // TokenMisuse says how a task counts on a token from Nomad that it does not get, or cannot
 // read. problem is empty if it does not. fix is empty if the task needs a Consul identity.
 func TokenMisuse(group *api.TaskGroup, task *api.Task, hasIdentity bool) (problem, fix string) {
-	parts, writesFile := slices.AppendSeq([]string{fmt.Sprint(task.Config)}, maps.Values(task.Env)), false
+	parts, writesFile := appendTexts(slices.Sorted(maps.Values(task.Env)), task.Config), false
 	for _, template := range present(task.Templates) {
 		parts = append(parts, *cmp.Or(template.EmbeddedTmpl, new("")))
 		writesFile = writesFile || tokenFile.MatchString(*cmp.Or(template.DestPath, new("")))
@@ -52,7 +53,7 @@ func TokenMisuse(group *api.TaskGroup, task *api.Task, hasIdentity bool) (proble
 		return "", ""
 	}
 	// `consulhook exec` gets a token of its own.
-	if strings.Contains(text, "consulhook") && strings.Contains(text, " exec ") {
+	if strings.Contains(text, "consulhook") && execCommand.MatchString(text) {
 		return "", ""
 	}
 	readsFile, user := !writesFile && tokenFile.MatchString(text), task.User
@@ -82,6 +83,23 @@ func TokenMisuse(group *api.TaskGroup, task *api.Task, hasIdentity bool) (proble
 		return "", ""
 	}
 	return fmt.Sprintf("it uses %s, but it has no Consul identity, so Nomad does not set that variable", strings.Join(slices.Sorted(maps.Keys(used)), " and ")), ""
+}
+
+// appendTexts appends the strings in a driver's config, which Nomad leaves untyped.
+func appendTexts(texts []string, config any) []string {
+	switch config := config.(type) {
+	case string:
+		return append(texts, config)
+	case []any:
+		for _, element := range config {
+			texts = appendTexts(texts, element)
+		}
+	case map[string]any:
+		for _, key := range slices.Sorted(maps.Keys(config)) {
+			texts = appendTexts(texts, config[key])
+		}
+	}
+	return texts
 }
 
 // isConnectTask reports whether Nomad hands the task a service's token.
