@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"strings"
 	"syscall"
 	"testing"
@@ -41,6 +42,10 @@ func TestExecPassesThrough(t *testing.T) {
 			must.StrContains(t, run.stderr.String(), "[-var][--help][a b][]")
 		},
 		"each signal, once": func(t *testing.T, task *execTask) {
+			// If the tests run under nohup, a child would otherwise inherit that it ignores SIGHUP.
+			hangups := make(chan os.Signal, 1)
+			signal.Notify(hangups, syscall.SIGHUP)
+			defer signal.Stop(hangups)
 			run := task.start(t, "exec-probe")
 			events := []string{"start"}
 			for _, signal := range []syscall.Signal{syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGALRM, syscall.SIGINT, syscall.SIGTERM} {
