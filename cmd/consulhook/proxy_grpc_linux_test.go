@@ -110,12 +110,11 @@ func moveWeb(t testing.TB, server *testutil.Consul, step int, envoys ...*envoySt
 	})
 }
 
-func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
-	t.Parallel()
-	// A minute is the least that Consul allows.
-	const lifetime = time.Minute
-	consulGRPC := freeAddress(t)
-	r := &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{Config: meshConfig("grpc", consulGRPC)}), owner: t}
+// startMeshRig starts a Consul that can serve gatewayBehindProxy, and leaves Nomad to the caller.
+func startMeshRig(t *testing.T) (r *proxyRig, consulGRPC string) {
+	t.Helper()
+	consulGRPC = freeAddress(t)
+	r = &proxyRig{consul: testutil.StartConsul(t, testutil.ConsulOptions{Config: meshConfig("grpc", consulGRPC)}), owner: t}
 	// Nomad's server writes the gateway's configuration entry.
 	r.nodeToken = r.consul.NewToken(t, devconsul.NodeRules+"\n"+`operator = "write"`)
 	r.toConsul = testutil.StartProxy(t, r.consul.Address)
@@ -126,6 +125,19 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 		_, err := r.consul.Client.Raw().Write("/v1/config", json.RawMessage(entry), nil, nil)
 		must.NoError(t, err)
 	}
+	return r, consulGRPC
+}
+
+func (r *proxyRig) envoyOf(t *testing.T, alloc *nomadapi.Allocation) xdsClient {
+	t.Helper()
+	return readEnvoyBootstrap(t, filepath.Join(r.nomad.DataDir, "alloc", alloc.ID, "connect-ingress-door/secrets/envoy_bootstrap.json"))
+}
+
+func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
+	t.Parallel()
+	// A minute is the least that Consul allows.
+	const lifetime = time.Minute
+	r, consulGRPC := startMeshRig(t)
 	socket, proxyGRPC := holdSocket(t, "127.0.0.1:0")
 	var restart func()
 	r.nomad = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, ConsulAddress: r.consul.Address, ConsulToken: r.nodeToken, BeforeStart: func(n *testutil.Nomad) {
@@ -143,7 +155,7 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 
 	began := time.Now()
 	alloc := r.nomad.Run(t, routed)
-	client := readEnvoyBootstrap(t, filepath.Join(r.nomad.DataDir, "alloc", alloc.ID, "connect-ingress-door/secrets/envoy_bootstrap.json"))
+	client := r.envoyOf(t, alloc)
 	must.Eq(t, "http://"+proxyGRPC, client.url)
 
 	envoy := client.keepWatching(t)
@@ -168,19 +180,44 @@ func TestProxyCarriesAGatewayOverThreeTokenLifetimes(t *testing.T) {
 	r.nomad.Stop(t, alloc)
 	r.awaitTokens(t, alloc, 0)
 
-	t.Run("a gateway that bypasses the proxy, and whose token is then deleted", func(t *testing.T) {
-		job := r.nomad.Submit(t, strings.NewReplacer(`job "gateway"`, `job "direct"`, "network {", "restart { attempts = 0 }\nnetwork {").Replace(direct))
-		alloc := r.nomad.AwaitAlloc(t, job, nomadapi.AllocClientStatusRunning)
-		r.awaitInstances(t, alloc, 1)
-		r.doctor(t).findings().at(doctor.Error).find(t, doctor.ProxyBypassed, alloc.ID, "CONSUL_GRPC_ADDR")
+	bypassing := r.nomad.Run(t, strings.Replace(direct, `job "gateway"`, `job "direct"`, 1))
+	r.awaitInstances(t, bypassing, 1)
+	r.doctor(t).findings().at(doctor.Error).find(t, doctor.ProxyBypassed, bypassing.ID, "CONSUL_GRPC_ADDR")
+}
 
-		r.deleteTokens(t, "door")
-		r.awaitTokens(t, alloc, 1)
-		r.doctor(t).findings().at(doctor.Error).find(t, doctor.TokenGone, alloc.ID, "connect-ingress-door", "nomad alloc stop")
-		// As on stock, Envoy must not start again with the dead secret.
-		must.NoError(t, r.nomad.Client.Allocations().Restart(alloc, "connect-ingress-door", nil))
-		r.doctor(t).awaitEvent(job, "error creating bootstrap configuration")
-	})
+// Envoy must not start with the dead secret, since it would run on with no configuration.
+func TestAGatewayRestartsAfterItsTokenIsDeleted(t *testing.T) {
+	t.Parallel()
+	for name, proxied := range map[string]bool{"on stock Nomad": false, "behind the proxy": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r, consulGRPC := startMeshRig(t)
+			r.nomad = testutil.StartNomad(t, testutil.NomadOptions{ACLs: true, ConsulAddress: r.toConsul.Address, ConsulToken: r.nodeToken, BeforeStart: func(n *testutil.Nomad) {
+				if proxied {
+					r.env = append(r.consul.Env(r.nodeToken), "NOMAD_ADDR="+n.Address, "CONSUL_HTTP_ADDR="+r.toConsul.Address)
+					r.startProxy(t, "--nomad-data-dir", n.DataDir, "--state-dir", t.TempDir(), "--check-every=500ms")
+					n.Reconfigure(t, r.pointAtProxy)
+				}
+			}})
+			r.consul.Trust(t, testutil.Trust{JWKSURL: r.nomad.JWKSURL()})
+			job := r.nomad.Submit(t, strings.Replace(fmt.Sprintf(gatewayBehindProxy, consulGRPC), "network {", "restart { attempts = 0 }\nnetwork {", 1))
+			alloc := r.nomad.AwaitAlloc(t, job, nomadapi.AllocClientStatusRunning)
+			r.awaitInstances(t, alloc, 1)
+
+			r.deleteTokens(t, "door")
+			if proxied {
+				// The service's new token is the one that the proxy must not swap in.
+				r.awaitTokens(t, alloc, 1)
+				r.doctor(t).findings().at(doctor.Error).find(t, doctor.TokenGone, alloc.ID, "connect-ingress-door", "nomad alloc stop")
+			}
+			must.NoError(t, r.nomad.Client.Allocations().Restart(alloc, "connect-ingress-door", nil))
+			r.doctor(t).awaitEvent(job, "error creating bootstrap configuration")
+
+			r.nomad.Stop(t, alloc)
+			replacement := r.nomad.Run(t, fmt.Sprintf(gatewayBehindProxy, consulGRPC))
+			moveWeb(t, r.consul, 0, r.envoyOf(t, replacement).keepWatching(t))
+		})
+	}
 }
 
 func TestProxyPassesGRPCOnWithAndWithoutTLS(t *testing.T) {

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"crypto/tls"
 	"fmt"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
@@ -53,6 +55,55 @@ func TestProxyUsesRenewedCertificates(t *testing.T) {
 	must.Zero(t, r.fallbacks(t, "signing-failed")+r.fallbacks(t, "nomad-unreadable"))
 	r.awaitProxyHealth(t, http.StatusOK, "ok")
 	r.stopAndLeaveNothing(t, alloc)
+}
+
+// The proxy serves with the Consul agent's certificate, as in the guide.
+func TestTheAgentsCertificateExpiresAndIsRenewed(t *testing.T) {
+	t.Parallel()
+	r := startTLSProxyRig(t, 0)
+	issue := func(t *testing.T, life time.Duration) {
+		r.consul.CA.IssueUntil(t, filepath.Dir(r.consul.ServerCertFile), "localhost", time.Now().Add(life))
+	}
+	trusting, err := consulapi.SetupTLSConfig(r.consul.TLS)
+	must.NoError(t, err)
+	hasExpired := func(t *testing.T, address string) bool {
+		conn, err := tls.Dial("tcp", address, trusting)
+		if err != nil {
+			must.ErrorContains(t, err, "certificate has expired")
+			return true
+		}
+		_ = conn.Close()
+		return false
+	}
+	reloadConsul := func(t *testing.T) {
+		p := startCommand(t, append(r.consul.Env(r.consul.ManagementToken), "CONSUL_HTTP_SSL_VERIFY=false"), exec.Command(testutil.Program(t, "consul"), "reload"))
+		p.mustExit(t, 0)
+	}
+	expireAndRenew := func(t *testing.T, address string, beforeReload func()) {
+		issue(t, -time.Minute)
+		reloadConsul(t)
+		awaitCount(t, true, "is whether it has expired", func() bool { return hasExpired(t, address) })
+		_, events := r.failureOf(t, r.nomad.Submit(t, newProxyJob("a").String()))
+		must.StrContains(t, events, "certificate has expired")
+
+		issue(t, time.Hour)
+		beforeReload()
+		reloadConsul(t)
+		alloc := r.nomad.Run(t, newProxyJob("a").String())
+		r.awaitInstances(t, alloc, 1)
+		r.nomad.Stop(t, alloc)
+	}
+
+	t.Run("the proxy needs no reload", func(t *testing.T) {
+		expireAndRenew(t, r.address, func() {
+			awaitCount(t, false, "is whether it has expired", func() bool { return hasExpired(t, r.address) })
+		})
+	})
+	t.Run("on stock Nomad it takes Consul's reload", func(t *testing.T) {
+		r.killProxy()
+		r.restartNomad(t, func(options *testutil.NomadOptions) { options.ConsulAddress = r.consul.Address })
+		expireAndRenew(t, r.consul.Address, func() { must.True(t, hasExpired(t, r.consul.Address)) })
+	})
 }
 
 func TestProxyFollowsTheNodesToken(t *testing.T) {
