@@ -114,6 +114,7 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer r.Close()
+	defer relay.TurnAwayUnused()()
 	f.Upstream, f.Problems, f.Version = r, r.Problems, programVersion()
 	f.Consul.Config, f.Collectors, f.GRPCAddress = r.ConsulConfig(), r.Collectors(), r.GRPCAddress()
 	p, err := proxy.Open(f.Options)

@@ -134,6 +134,22 @@ func TestProxyLosesNoRequestInARestart(t *testing.T) {
 	}
 }
 
+func TestProxyOnSocketsThatDoNotMatchItsFlags(t *testing.T) {
+	t.Parallel()
+	r := startLoneProxy(t, "", "unix://"+t.TempDir()+"/no-consul")
+	spare, spareAddress := holdSocket(t, "127.0.0.1:0")
+	r.moveToSocket(t, spare)
+	_, err := (&proxyRig{address: spareAddress}).dial(t).Read(make([]byte, 1))
+	must.ErrorIs(t, err, io.EOF, must.Sprint("the caller of an unused socket was left waiting"))
+
+	// On one socket, the HTTP server and the gRPC server would take each other's callers.
+	r.killProxy()
+	r.address = spareAddress
+	p := startCommand(t, append(r.env, "CONSUL_GRPC_ADDR="+freeAddress(t)), r.commandOnSockets([]*os.File{spare}, "--grpc-listen", spareAddress))
+	p.mustExit(t, exitFailed)
+	must.StrContains(t, p.output(), "address already in use; give each listen flag a port of its own")
+}
+
 func TestProxyStop(t *testing.T) {
 	t.Parallel()
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{})

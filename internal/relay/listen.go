@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"net/url"
 	"slices"
 	"strconv"
+	"syscall"
 	"time"
 )
 
@@ -43,7 +45,11 @@ func listen(flag, address string, config *tls.Config, consul agent) (listener ne
 	listener = systemdListener(local)
 	fromSystemd = listener != nil
 	if !fromSystemd {
-		if listener, err = net.ListenTCP("tcp", local); err != nil {
+		listener, err = net.ListenTCP("tcp", local)
+		if errors.Is(err, syscall.EADDRINUSE) && len(systemdSockets()) > 0 {
+			return nil, false, fmt.Errorf("%s: %w; give each listen flag a port of its own, and put the same addresses in the socket unit's ListenStream", flag, err)
+		}
+		if err != nil {
 			return nil, false, fmt.Errorf("%s: %w", flag, err)
 		}
 	}
