@@ -82,5 +82,4 @@ func TestReapWatchWaitsAndReloads(t *testing.T) {
 	p.signal(t, syscall.SIGTERM)
 	p.mustExit(t, 0)
 	must.False(t, strings.Contains(p.output(), old) || strings.Contains(p.output(), renewed[:10]))
-	must.StrContains(t, reapExample(t, "systemd/consulhook-reap.service"), "\nExecReload=/bin/kill -HUP $MAINPID\n")
 }

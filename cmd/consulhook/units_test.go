@@ -117,6 +117,15 @@ func TestTheSocketUnitHasTheProxysAddresses(t *testing.T) {
 	held := listed(unit+".socket", `(?m)^ListenStream=(.+)`)
 	must.Len(t, 2, held)
 	must.Eq(t, listed(unit+".service", `(?m)^Environment=\w+_LISTEN=(.+)`), held)
+	must.StrContains(t, bootstrapRead(t, unit+".socket"), "\nFreeBind=yes\n")
+}
+
+// A minimal system has no /bin/kill, only the shell's own.
+func TestTheSystemdUnitsReloadWithTheShellsKill(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"proxy", "reap"} {
+		must.StrContains(t, bootstrapRead(t, "../../examples/systemd/consulhook-"+name+".service"), "\nExecReload=/bin/sh -c 'kill -HUP $$MAINPID'\n")
+	}
 }
 
 // Go exits with 2 after a crash, as consulhook does after a wrong flag, so no exit code may stop the restarts.
