@@ -3,16 +3,19 @@ package main
 import (
 	"crypto/tls"
 	"encoding/pem"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
 
 	"github.com/hashicorp/consul/api"
+	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/doctor"
@@ -85,6 +88,23 @@ func doctorInputCases() []doctorCase {
 				must.NoError(r.t, err)
 				r.trust(func(m *doctorMethod) { m.rules[1].BindName = role.Name })
 			})},
+		{name: "its policy is deleted while doctor reads", system: job, level: fault, code: doctor.TemplateDenied, says: []string{"default/colour"},
+			cause: func(r *doctorRun) {
+				policy, _, err := r.consul.Client.ACL().PolicyCreate(&api.ACLPolicy{Name: doctorName(), Rules: `key_prefix "" { policy = "read" }`}, nil)
+				must.NoError(r.t, err)
+				_, _, err = r.consul.Client.ACL().RoleCreate(&api.ACLRole{Name: policy.Name, Policies: []*api.ACLLink{{ID: policy.ID}}}, nil)
+				must.NoError(r.t, err)
+				r.trust(func(m *doctorMethod) { m.rules[1].BindName = policy.Name })
+				r.job(doctorJob{task: "consul {}\n" + template(`{{ key "default/colour" }}`)})
+				r.proxy(consul).Inject(testutil.Match{Path: "/v1/acl/policy/" + policy.ID}, func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+					_, err := r.consul.Client.ACL().PolicyDelete(policy.ID, nil)
+					test.NoError(r.t, err)
+					next.ServeHTTP(w, request)
+				})
+			},
+			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
+				must.Eq(r.t, all.of(consul), all.of(consul).at(info))
+			}},
 		{system: job, level: fault, code: doctor.GatewayDenied, says: []string{"service:write", `"legacy-db"`}, cause: input("terminating-gateway", ownMethod), then: doctorFixWorks()},
 		{name: "an upstream", system: job, level: fault, code: doctor.TokenLocal, says: []string{`upstream "back"`, `"dc2"`}, cause: input("upstream-other-dc", ownMethod),
 			then: func(r *doctorRun, found doctor.Finding, all doctorFindings) {
@@ -165,6 +185,30 @@ func doctorProxyCases() []doctorCase {
 		}
 	}
 	sound := func(*testutil.Proxy) {}
+	// Doctor's own variables fit the certificate, while the block may name another host or CA.
+	overTLS := func(host string, otherCA bool) func(*doctorRun) {
+		return func(r *doctorRun) {
+			dir := r.t.TempDir()
+			authority := testutil.NewAuthority(r.t, dir, "ours")
+			certificate, err := tls.LoadX509KeyPair(authority.Issue(r.t, dir, "proxy.invalid"))
+			must.NoError(r.t, err)
+			server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+				fmt.Fprint(w, map[string]string{"/consulhook/proxy": `{"budget_seconds": 4}`, "/v1/status/leader": `"a"`}[request.URL.Path])
+			}))
+			server.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}}
+			server.StartTLS()
+			r.t.Cleanup(server.Close)
+			r.set("CONSUL_CACERT="+authority.File, "CONSUL_TLS_SERVER_NAME=proxy.invalid")
+			if otherCA {
+				authority = testutil.NewAuthority(r.t, r.t.TempDir(), "other")
+			}
+			address := strings.Replace(server.Listener.Addr().String(), "127.0.0.1", host, 1)
+			r.proxy(nomad).Inject(testutil.Match{Path: "/v1/agent/self"}, testutil.Rewrite(func(_ *http.Request, reply *testutil.Reply) {
+				reply.Body = strings.NewReplacer(`"Addr":"`+r.consul.Address, `"Addr":"`+address,
+					`"EnableSSL":false`, `"EnableSSL":true`, `"CAFile":""`, fmt.Sprintf(`"CAFile":%q`, authority.File)).Replace(reply.Body)
+			}))
+		}
+	}
 	return []doctorCase{
 		{system: nomad, level: doctor.Info, code: doctor.Proxy, says: []string{"up to 4s", "waits for 5s"}, cause: proxyWith("4", sound)},
 		{system: nomad, level: doctor.Warning, code: doctor.ProxyTimeout, says: []string{`timeout = "2m"`}, cause: proxyWith("60", sound)},
@@ -175,6 +219,9 @@ func doctorProxyCases() []doctorCase {
 			cause: func(r *doctorRun) { pointAt(r, testutil.StartConsul(r.t, testutil.ConsulOptions{TLS: true}).Address) }},
 		{name: "HTTPS in the consul block", system: nomad, level: doctor.Error, code: doctor.WrongScheme, says: []string{"speaks HTTP,", "`ssl = false`"},
 			cause: func(r *doctorRun) { pointAt(r, "https://"+r.consul.Address) }},
+		{name: "over TLS", system: nomad, level: doctor.Info, code: doctor.Proxy, cause: overTLS("127.0.0.1", false)},
+		{name: "its certificate is for another name", system: nomad, level: doctor.Error, code: doctor.ProxyUnreachable, says: []string{"not localhost"}, cause: overTLS("localhost", false)},
+		{name: "its certificate is from another CA", system: nomad, level: doctor.Error, code: doctor.ProxyUnreachable, says: []string{"unknown authority"}, cause: overTLS("127.0.0.1", true)},
 		{name: "its Consul is down", system: nomad, level: doctor.Error, code: doctor.ProxyUnreachable, says: []string{"Consul does not answer through it"},
 			cause: proxyWith("4", func(p *testutil.Proxy) {
 				p.Inject(testutil.Match{Path: "/v1/"}, testutil.Answer(http.StatusBadGateway, ""))

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"net/http"
 	"os"
 	"time"
 
@@ -166,5 +167,15 @@ func doctorTokenCases() []doctorCase {
 		}},
 		{name: "the reaper", system: nomad, level: fault, code: doctor.UseRefused, says: []string{`read-job on namespace "*"`},
 			cause: func(r *doctorRun) { asReader(r); r.add("--for", "reaper") }},
+		{name: "a failed request is not blamed on the reaper's token", system: nomad, level: fault, code: doctor.NotChecked, says: []string{"used as reaper", "502"},
+			cause: func(r *doctorRun) {
+				r.proxy(nomad).Inject(testutil.Match{Path: "/v1/agent/members"}, testutil.Answer(http.StatusBadGateway, ""))
+				// Without Consul's ACLs, no other check asks for that path.
+				r.set("CONSUL_HTTP_ADDR=" + testutil.StartConsul(r.t, testutil.ConsulOptions{NoACLs: true}).Address)
+				r.add("--for", "reaper")
+			},
+			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
+				must.SliceEmpty(r.t, all.where(func(f doctor.Finding) bool { return f.Code == doctor.UseRefused }))
+			}},
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 
 	"github.com/hashicorp/consul/api"
 
@@ -61,9 +62,15 @@ func New(config *api.Config, retry request.Retry) (*Client, error) {
 
 type editKey struct{}
 
-// withEdit makes a request that is sent with the context go through edit first.
+// withEdit makes a request that is sent with the context go through edit first, after any earlier edits.
 func withEdit(ctx context.Context, edit func(*http.Request)) context.Context {
-	return context.WithValue(ctx, editKey{}, edit)
+	earlier, _ := ctx.Value(editKey{}).([]func(*http.Request))
+	return context.WithValue(ctx, editKey{}, append(slices.Clip(earlier), edit))
+}
+
+// WithoutToken makes a request that is sent with the context carry no token, whatever the client or the environment holds.
+func WithoutToken(ctx context.Context) context.Context {
+	return withEdit(ctx, func(r *http.Request) { r.Header.Del("X-Consul-Token") })
 }
 
 type editor struct{ next http.RoundTripper }
@@ -71,7 +78,9 @@ type editor struct{ next http.RoundTripper }
 func (e editor) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	r.Close = true
-	r.Context().Value(editKey{}).(func(*http.Request))(r)
+	for _, edit := range r.Context().Value(editKey{}).([]func(*http.Request)) {
+		edit(r)
+	}
 	return e.next.RoundTrip(r)
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -21,8 +22,7 @@ import (
 // allocation is a real allocation, or the plan of a job file's group, and what it should have in Consul.
 type allocation struct {
 	*api.Allocation
-	// node has only its ID and name if it could not be read. nodeIDs are those that run it, or could.
-	node    *api.Node
+	// nodeIDs are the nodes that run it, or could.
 	nodeIDs []string
 	group   *api.TaskGroup
 	trust   trust
@@ -35,17 +35,21 @@ type allocation struct {
 	planned  bool
 	warnings []string
 
+	// nodeRead is false if only the ID and name of a real one's node are known.
+	nodeRead bool
 	// unplanned is why a real one's workloads are not known.
 	unplanned error
 	// refused are the services that are left out of the group because their names cannot work.
 	refused []refusedName
 	// historyLost is set if Nomad has dropped the version of the job that the allocation started with.
 	historyLost bool
+	// logins is when it made its logins.
+	logins window
 	// hooked is set if the proxy or the hook makes the logins on its node.
 	hooked bool
 	// agent is its Consul agent. catalog is nil if it was not read, and view if that is not the agent which doctor asks.
 	agent   consulNode
-	catalog *catalog
+	catalog *consulapi.CatalogNodeServiceList
 	view    *agentView
 }
 
@@ -71,19 +75,16 @@ type workload struct {
 	added bool
 
 	// token is its newest one, and oldest the oldest that is still live. Both are nil if there is none, or if they could not be read.
-	token, oldest *loginToken
+	token, oldest *consulToken
 	// grantsSure is false if the token may be that of another workload, which has other grants.
 	grantsSure bool
 	loss       *loss
 }
 
-// task is any task, with or without a login.
+// task is any task. If it has no login, its workload is a blank one that is not among the allocation's.
 type task struct {
-	*api.Task
-	alloc *allocation
-	// own is nil if it has no login to the default cluster.
-	own         *workload
-	hasIdentity bool
+	*workload
+	spec *api.Task
 	// templates are what the job says, unless event says what they wait for or failed on.
 	templates jobplan.Templates
 	event     string
@@ -94,7 +95,8 @@ const standIn = "none"
 
 func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 	alloc.ClientStatus = settledStatus(alloc.ClientStatus, alloc.TaskStates)
-	a := &allocation{Allocation: alloc, node: node, nodeIDs: []string{node.ID}, agent: consulNodeOf(node), nomadVersion: node.Attributes["nomad.version"]}
+	a := &allocation{Allocation: alloc, nodeIDs: []string{node.ID}, agent: consulNodeOf(node), nomadVersion: node.Attributes["nomad.version"]}
+	a.nodeRead, a.logins = node.Datacenter != "", loginWindow(alloc.CreateTime, alloc.TaskStates)
 	if a.group, a.unplanned = taskenv.Group(alloc); a.unplanned != nil {
 		a.group = &api.TaskGroup{}
 		return a
@@ -139,15 +141,15 @@ func serviceOf(group *api.TaskGroup, login hooks.Login) *api.Service {
 }
 
 func (a *allocation) addTasks(templates []jobplan.Templates) {
-	templatesOf := groupBy(templates, func(t jobplan.Templates) string { return t.Task })
+	templatesOf := keyBy(templates, func(t jobplan.Templates) string { return t.Task })
 	own := groupBy(where(a.workloads, func(w *workload) bool { return w.Kind == widmgr.KindTask }), func(w *workload) string { return w.Task })
 	for _, spec := range a.group.Tasks {
-		t := &task{Task: spec, alloc: a, own: cmp.Or(own[spec.Name]...), event: templateEvent(a.stateOf(spec.Name))}
+		t := &task{workload: cmp.Or(cmp.Or(own[spec.Name]...), &workload{alloc: a}), spec: spec, event: templateEvent(a.stateOf(spec.Name))}
 		t.hasIdentity = slices.ContainsFunc(spec.Identities, func(id *api.WorkloadIdentity) bool { return id != nil && strings.HasPrefix(id.Name, "consul_") })
 		if t.event != "" {
 			t.templates.Reads = jobtemplate.Awaited(t.event)
-		} else if len(templatesOf[spec.Name]) > 0 && (a.planned || t.started()) {
-			t.templates = templatesOf[spec.Name][0]
+		} else if a.planned || t.started() {
+			t.templates = templatesOf[spec.Name]
 		}
 		a.tasks = append(a.tasks, t)
 	}
@@ -230,6 +232,8 @@ func holdsTokens(clientStatus string, tasks map[string]*api.TaskState) bool {
 // isSetUp reports whether a task has an event after "Received", which happens only after the logins.
 func isSetUp(tasks map[string]*api.TaskState) bool { return !loginWindow(0, tasks).end.IsZero() }
 
+func allocationID(a *allocation) string { return a.ID }
+
 func (a *allocation) live() bool {
 	return !a.planned && a.DesiredStatus == api.AllocDesiredStatusRun && holdsTokens(a.ClientStatus, a.TaskStates)
 }
@@ -251,14 +255,7 @@ func (a *allocation) stateOf(task string) api.TaskState {
 }
 
 // started reports whether the task runs, and so has rendered its templates.
-func (t *task) started() bool { return t.alloc.stateOf(t.Name).State == taskRunning }
-
-func (t *task) token() *workloadToken {
-	if t.own == nil {
-		return nil
-	}
-	return t.own.held()
-}
+func (t *task) started() bool { return t.alloc.stateOf(t.spec.Name).State == taskRunning }
 
 // held returns the workload's token if that is known, and else the one that a login would get now, which may be nil.
 func (w *workload) held() *workloadToken {

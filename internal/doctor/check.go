@@ -10,20 +10,20 @@ import (
 type checks[Subject any] []func(*facts, Subject) []Finding
 
 var (
-	systemChecks  = checks[*side]{checkConnection, checkCredential, checkToken, checkUnknownToken, checkVersion, checkReads, checkUses}
+	systemChecks  = checks[*side]{checkConnection, checkCredential, checkToken, checkVersion, checkReads, checkUses}
 	methodChecks  = checks[*method]{checkKeys, checkIssuer, checkOtherRegions, checkAudiences, checkMappings, checkTTL, checkRules}
 	clusterChecks = []func(*facts) []Finding{
 		checkDefaultIdentities, checkConsulAddress, checkProxies, checkConsulFound, checkLeftovers, checkGaps,
-		checkSelection, checkIdleSharedAgents,
+		checkSelection, checkSharedAgents,
 	}
 
 	// These are for job files.
 	jobChecks   = checks[*job]{checkPlan, checkRegion, checkPlacements, checkGroups, checkCoverage}
 	groupChecks = checks[*allocation]{checkPlanWarnings, checkConnectToken, checkRoutes}
-	loginChecks = checks[*workload]{checkIdentity, checkLogin, checkGateway, checkUpstreams, checkJWTLife, checkInterpolation}
+	loginChecks = checks[*workload]{checkServiceIdentity, checkLogin, checkGateway, checkUpstreams, checkJWTLife, checkInterpolation}
 
 	// These are for allocations, and all but the first table only for live ones.
-	allocationChecks = checks[*allocation]{checkSetup, checkNames, checkSharedAgent}
+	allocationChecks = checks[*allocation]{checkSetup, checkNames}
 	liveChecks       = checks[*allocation]{checkPlanned, checkRoutes}
 	workloadChecks   = checks[*workload]{checkLostToken, checkFirstToken, checkRestart, checkServiceIdentity, checkInstances}
 
@@ -53,22 +53,17 @@ func checkAll(f *facts) []Finding {
 			findings = append(findings, finding)
 		}
 	}
-	for _, a := range f.allocations {
+	for _, a := range f.allocations() {
 		findings = append(findings, checkAllocation(f, a)...)
 	}
 	order := []System{Consul, Nomad, Job}
 	slices.SortStableFunc(findings, func(a, b Finding) int {
 		return cmp.Compare(slices.Index(order, a.System), slices.Index(order, b.System))
 	})
-	said := map[Finding]bool{}
-	findings = slices.DeleteFunc(findings, func(finding Finding) (repeated bool) {
-		repeated, said[finding] = said[finding], true
-		return repeated
-	})
 	for i, finding := range findings {
 		findings[i].Message, findings[i].Fix = f.hidden.hide(finding.Message), f.hidden.hide(finding.Fix)
 	}
-	return findings
+	return unique(findings)
 }
 
 func checkGroups(f *facts, j *job) (findings []Finding) {
@@ -78,7 +73,7 @@ func checkGroups(f *facts, j *job) (findings []Finding) {
 			findings = append(findings, about(fmt.Sprintf("%s in group %q", w.Key(), a.TaskGroup), loginChecks.run(f, w))...)
 		}
 		for _, t := range a.tasks {
-			findings = append(findings, about(fmt.Sprintf("task %q in group %q", t.Name, a.TaskGroup), taskChecks.run(f, t))...)
+			findings = append(findings, about(fmt.Sprintf("task %q in group %q", t.spec.Name, a.TaskGroup), taskChecks.run(f, t))...)
 		}
 	}
 	return findings
@@ -88,7 +83,7 @@ func checkAllocation(f *facts, a *allocation) []Finding {
 	findings := allocationChecks.run(f, a)
 	for _, t := range a.tasks {
 		if a.live() || t.event != "" {
-			findings = append(findings, about(fmt.Sprintf("task %q", t.Name), taskChecks.run(f, t))...)
+			findings = append(findings, about(fmt.Sprintf("task %q", t.spec.Name), taskChecks.run(f, t))...)
 		}
 	}
 	if a.live() {

@@ -82,11 +82,11 @@ func (f *facts) failedLogin(w *workload, subject, text string) Finding {
 }
 
 func checkNames(_ *facts, a *allocation) []Finding {
-	switch nodeRead := a.node.Datacenter != ""; {
+	switch {
 	// Without its node, a name that uses a value of the node would be refused for that alone.
-	case !nodeRead && a.live() && len(a.refused) > 0:
+	case !a.nodeRead && a.live() && len(a.refused) > 0:
 		return []Finding{Job.notChecked("its node could not be read", "the services whose names depend on the node", "use a Nomad token that has node:read, and see that the client is up")}
-	case !nodeRead || !a.live() && a.ClientStatus != api.AllocClientStatusFailed:
+	case !a.nodeRead || !a.live() && a.ClientStatus != api.AllocClientStatusFailed:
 		return nil
 	}
 	return mapped(a.refused, func(r refusedName) Finding {
@@ -112,7 +112,7 @@ func checkLostToken(f *facts, w *workload) []Finding {
 		return nil
 	}
 	reported := where(w.loss.among, func(other *workload) bool {
-		return f.selected[other.alloc.ID] && other.alloc.live() && other.needsToken()
+		return f.selected[other.alloc.ID] != nil && other.alloc.live() && other.needsToken()
 	})
 	slices.SortFunc(reported, func(a, b *workload) int {
 		return cmp.Or(cmp.Compare(a.alloc.ID, b.alloc.ID), cmp.Compare(a.Task, b.Task), cmp.Compare(a.Identity, b.Identity))
@@ -169,7 +169,7 @@ func (w *workload) replaced() bool {
 	if w.oldest == nil || w.added || w.alloc.historyLost && w.Kind == widmgr.KindService {
 		return false
 	}
-	late := w.oldest.CreateTime.Sub(loginWindow(w.alloc.CreateTime, w.alloc.TaskStates).end)
+	late := w.oldest.CreateTime.Sub(w.alloc.logins.end)
 	// Nomad logs in before it registers anything, and Consul's indexes show that order whatever the clocks say.
 	if first := w.alloc.firstRegistered(); first > 0 {
 		return w.oldest.CreateIndex > first || late > maxDoubtfulSkew
@@ -185,7 +185,7 @@ func (f *facts) whyNotSwapped(w *workload) string {
 		return ""
 	}
 	ends := w.oldest.ExpirationTime
-	expired := ends != nil && f.now.Add(maxSkew).After(loginWindow(w.alloc.CreateTime, w.alloc.TaskStates).start.Add(ends.Sub(w.oldest.CreateTime)))
+	expired := ends != nil && f.now.Add(maxSkew).After(w.alloc.logins.start.Add(ends.Sub(w.oldest.CreateTime)))
 	past := find(bypass.InGroup(w.alloc.group, route), func(past bypass.Workload) bool { return !past.Unsure && slices.Contains(w.holders(), past.Task) })
 	switch swapsDeleted := w.alloc.NodeID == f.nomad.nodeID && f.probe.isProxy() && f.probe.SwapsDeleted; {
 	case route.Proxy == "":
@@ -222,22 +222,27 @@ func checkFirstToken(f *facts, w *workload) []Finding {
 // It signs only when an allocation starts, and demands every identity when it restores one.
 func checkRestart(_ *facts, w *workload) []Finding {
 	what := "was added or renamed in place"
-	if !w.added {
-		if !w.alloc.historyLost || w.loss == nil || w.Kind != widmgr.KindService {
-			return nil
-		}
+	if !w.added && w.alloc.historyLost && w.Kind == widmgr.KindService && w.loss != nil {
 		what = "has no token, and may have been added in place, in a version of the job that Nomad no longer keeps"
+	} else if !w.added {
+		return nil
 	}
 	return Job.one(Warning, RestartUnsafe,
 		fmt.Sprintf("%s %s, so unmodified Nomad may kill the allocation when its client next restarts; the proxy cannot prevent that, though a linked hook does", w.Key(), what),
 		"replace the allocation at a time of your choice: "+w.alloc.replace())
 }
 
-// checkServiceIdentity finds a service that is older than the servers' default identity.
+// checkServiceIdentity finds a service that Nomad makes no login for. For a running one that the
+// servers still have no default for, [checkDefaultIdentities] says enough.
 func checkServiceIdentity(_ *facts, w *workload) []Finding {
-	if w.hasIdentity || w.alloc.trust.signs.defaults[widmgr.KindService] == nil {
-		return nil
+	const agents = "it is registered with the Nomad agent's token"
+	switch {
+	case w.hasIdentity || w.Kind != widmgr.KindService:
+	case w.alloc.planned:
+		return Job.one(Warning, LoginNotMade, "no login is made, as it has no identity and Nomad has no service_identity; "+agents, addDefaultIdentity(w.Kind))
+	case w.alloc.trust.signs.defaults[w.Kind] != nil:
+		return Job.one(Warning, LoginNotMade, fmt.Sprintf("%s has no identity, as the job was submitted while the servers had no service_identity; %s", w.Key(), agents),
+			submitAgain+"; if Nomad updates the allocation in place, "+w.alloc.replace())
 	}
-	return Job.one(Warning, LoginNotMade, fmt.Sprintf("%s is registered with the Nomad agent's token, as the job was submitted while the servers had no service_identity", w.Key()),
-		submitAgain+"; if Nomad updates the allocation in place, "+w.alloc.replace())
+	return nil
 }

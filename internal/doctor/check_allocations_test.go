@@ -121,3 +121,15 @@ func TestWhoIsCutOffWhenTheFirstTokenIsGone(t *testing.T) {
 		test.Eq(t, c.want, faults(checkFirstToken(f, w)), test.Sprint(name))
 	}
 }
+
+func TestAServiceWithoutAnIdentityIsToldOnlyWhatIsLacking(t *testing.T) {
+	a := running(t, 0, 100, "web")
+	w := a.workloads[0]
+	test.SliceEmpty(t, checkServiceIdentity(nil, w))
+	w.hasIdentity = false
+	test.SliceEmpty(t, checkServiceIdentity(nil, w))
+	a.planned = true
+	test.StrHasPrefix(t, "add a service_identity", checkServiceIdentity(nil, w)[0].Fix)
+	a.planned, a.trust = false, soundFacts().trust
+	test.StrHasPrefix(t, submitAgain, checkServiceIdentity(nil, w)[0].Fix)
+}

@@ -28,8 +28,6 @@ func checkConnection(f *facts, s *side) []Finding {
 	case s.setupErr != nil:
 		return system.one(Error, BadSetting, fmt.Sprintf("no client can be made for %s: %v", s.endpoint, s.setupErr),
 			fmt.Sprintf("correct %s, and any %s_* variable that names a certificate or key file", variable, strings.ToUpper(string(system))))
-	case errors.Is(s.leaderErr, errNoLeader):
-		return []Finding{system.explained(Error, consultoken.CauseNoLeader, fmt.Sprintf("the agent at %s does not name one", s.endpoint))}
 	// Until gossip tells it, an agent keeps calling servers that are gone.
 	case system.classify(s.leaderErr) == consultoken.CauseServerError && strings.Contains(s.leaderErr.Error(), "rpc error"):
 		return []Finding{system.explained(Error, consultoken.CauseNoLeader, fmt.Sprintf("the agent at %s reaches no server: %s", s.endpoint, f.quote(s.leaderErr)))}
@@ -66,17 +64,13 @@ func checkVersion(_ *facts, s *side) []Finding {
 func checkGaps(f *facts) []Finding {
 	gaps := slices.SortedStableFunc(slices.Values(f.gaps), func(a, b gap) int { return cmp.Compare(a.what, b.what) })
 	return mapped(gaps, func(g gap) Finding {
-		s, level := f.side(g.system), Info
-		if g.required {
-			level = Error
-		}
+		s := f.side(g.system)
 		if lacks, ok := errors.AsType[consul.LacksError](g.err); ok {
 			g.needs = lacks.Missing.String()
 		}
-		_, partial := errors.AsType[nomad.LacksError](g.err)
 		switch {
-		case g.needs != "" && (partial || g.system.denied(g.err)):
-			return s.lacks(g.what, g.needs).at(level)
+		case g.needs != "" && g.system.denied(g.err):
+			return s.lacks(g.what, g.needs).at(cmp.Or(g.ifDenied, Info))
 		case g.slow && g.system.classify(g.err) == consultoken.CauseTimeout:
 			return g.system.notChecked("the time limit ran out", g.what, "raise --timeout")
 		case g.remote && g.system == Consul && isUnknownToken(g.err):

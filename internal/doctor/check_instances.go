@@ -23,24 +23,15 @@ const (
 	checkNomadToken = "check that token by running `consulhook doctor --for nomad-client` with it"
 )
 
-// instance is a service instance in the catalog or on the agent.
-type instance struct {
-	ID, Service string
-	CreateIndex uint64
-}
-
-// catalog is what the catalog has on one node.
-type catalog struct{ Services []instance }
-
 // agentView is what the agent at CONSUL_HTTP_ADDR holds, and what the catalog says of its checks.
 type agentView struct {
 	node     consulNode
-	services map[string]instance
+	services map[string]*api.AgentService
 	// own and listed hold the checks by the ID of their instance.
 	own, listed map[string][]*api.HealthCheck
 }
 
-func (v *agentView) holds(id string) bool { return v != nil && id != "" && v.services[id].ID == id }
+func (v *agentView) holds(id string) bool { return v != nil && v.services[id] != nil }
 
 // disagreement describes the first check of an instance that the agent and the catalog differ on.
 func (v *agentView) disagreement(id string) string {
@@ -57,7 +48,7 @@ func (v *agentView) disagreement(id string) string {
 
 // firstRegistered returns the index at which the catalog got the oldest of the allocation's instances, or 0.
 func (a *allocation) firstRegistered() (first uint64) {
-	for _, i := range cmp.Or(a.catalog, &catalog{}).Services {
+	for _, i := range cmp.Or(a.catalog, &api.CatalogNodeServiceList{}).Services {
 		if strings.Contains(i.ID, a.ID) && (first == 0 || i.CreateIndex < first) {
 			first = i.CreateIndex
 		}
@@ -74,10 +65,11 @@ func (w *workload) instances() []string {
 	id := w.Instance
 	if w.Name != w.Workload && !w.listed(id) {
 		owner := strings.TrimSuffix(id, w.Name+"-"+w.Port)
-		id = cmp.Or(find(w.alloc.catalog.Services, func(i instance) bool {
+		renamed := find(w.alloc.catalog.Services, func(i *api.AgentService) bool {
 			return strings.HasPrefix(i.ID, owner) && strings.HasSuffix(i.ID, "-"+w.Port) &&
 				!slices.ContainsFunc(w.alloc.workloads, func(other *workload) bool { return other.Instance == i.ID })
-		}).ID, id)
+		})
+		id = cmp.Or(renamed, &api.AgentService{ID: id}).ID
 	}
 	if connect := w.service.Connect; connect != nil && connect.SidecarService != nil {
 		return []string{id, id + sidecarSuffix}
@@ -86,12 +78,7 @@ func (w *workload) instances() []string {
 }
 
 func (w *workload) listed(id string) bool {
-	return slices.ContainsFunc(w.alloc.catalog.Services, func(i instance) bool { return i.ID == id && (w.clash == nil || i.Service != w.clash.Name) })
-}
-
-// missingInstance returns the first of the service's instances that the catalog does not show, or "".
-func (w *workload) missingInstance() string {
-	return find(w.instances(), func(id string) bool { return !w.listed(id) })
+	return slices.ContainsFunc(w.alloc.catalog.Services, func(i *api.AgentService) bool { return i.ID == id && (w.clash == nil || i.Service != w.clash.Name) })
 }
 
 // nameOf returns the name under which one of the service's instances is registered.
@@ -102,9 +89,10 @@ func (w *workload) nameOf(id string) string {
 	return w.Name
 }
 
-// needsToSee returns what doctor's token needs for the catalog to show an instance.
-func (w *workload) needsToSee(id string) []jobtemplate.Need {
-	return []jobtemplate.Need{{Resource: "node", Name: w.alloc.agent.name, Access: "read"}, {Resource: "service", Name: w.nameOf(id), Access: "read"}}
+// maySee asks whether the catalog shows an instance to doctor's token.
+func (w *workload) maySee(id string) []question {
+	return ownToken.asks(w.alloc.agent.datacenter,
+		jobtemplate.Need{Resource: "node", Name: w.alloc.agent.name, Access: "read"}, jobtemplate.Need{Resource: "service", Name: w.nameOf(id), Access: "read"})
 }
 
 func checkInstances(f *facts, w *workload) (findings []Finding) {
@@ -137,12 +125,11 @@ func (w *workload) frozen(disagreement string, onAgent bool) Finding {
 
 // missing first makes sure that the instance is not merely hidden from doctor's token.
 func (f *facts) missing(w *workload, id string) []Finding {
-	for _, need := range w.needsToSee(id) {
-		q := questionOf(ownToken, w.alloc.agent.datacenter, need)
+	for _, q := range w.maySee(id) {
 		if allowed, answered := f.acls.allowed[q]; !answered {
 			return nil
 		} else if !allowed {
-			return []Finding{f.consul.lacks("the allocations' services in the catalog", q.Permission.String())}
+			return []Finding{f.consul.lacks("the allocations' services in the catalog", q.permission().String())}
 		}
 	}
 	what := w.Key().String()
@@ -182,23 +169,14 @@ func (f *facts) whyMissing(w *workload, name string, onAgent bool) (cause, fix s
 		checkNomadToken + ", and read the Nomad client's log for \"failed to update services in Consul\"; if that shows failed connections, " + raiseConnectionLimit
 }
 
-func (f *facts) sharedAgent(level Level, agent consulNode) []Finding {
-	return Nomad.one(level, AgentShared, fmt.Sprintf("the Nomad clients %s use one Consul agent, %q, and each removes the services of the others from it", firstFew(f.sharers[agent]), agent.name), ownAgentFix)
-}
-
-func checkSharedAgent(f *facts, a *allocation) []Finding {
-	if !a.live() || !a.hasServices() || len(f.sharers[a.agent]) < 2 {
-		return nil
-	}
-	return f.sharedAgent(Error, a.agent)
-}
-
-// checkIdleSharedAgents warns of a shared agent that has no service yet.
-func checkIdleSharedAgents(f *facts) (findings []Finding) {
-	busy := groupBy(where(f.allocations, func(a *allocation) bool { return a.live() && a.hasServices() }), func(a *allocation) consulNode { return a.agent })
+// checkSharedAgents only warns of an agent that has no service yet.
+func checkSharedAgents(f *facts) (findings []Finding) {
+	users := groupBy(where(f.allocations(), func(a *allocation) bool { return a.live() && a.hasServices() }), func(a *allocation) consulNode { return a.agent })
 	for _, agent := range slices.SortedFunc(maps.Keys(f.sharers), func(a, b consulNode) int { return cmp.Compare(a.name, b.name) }) {
-		if f.options.Live.All && len(f.sharers[agent]) > 1 && busy[agent] == nil {
-			findings = append(findings, f.sharedAgent(Warning, agent)...)
+		if ids := mapped(users[agent], allocationID); len(f.sharers[agent]) > 1 && (len(ids) > 0 || f.options.Live.All) {
+			findings = append(findings, Nomad.found(errorIf(len(ids) > 0), AgentShared,
+				fmt.Sprintf("the Nomad clients %s use one Consul agent, %q, and each removes the services of the others from it; allocations with services there: %s",
+					firstFew(f.sharers[agent]), agent.name, cmp.Or(firstFew(ids), "none yet")), ownAgentFix))
 		}
 	}
 	return findings

@@ -27,11 +27,11 @@ func TestAnInterpolatedNameTakesOnlyAnInstanceThatIsNoOthers(t *testing.T) {
 	a := running(t, 0, 100, "plain", "${NOMAD_GROUP_NAME}-api")
 	plain, interpolated := a.workloads[0], a.workloads[1]
 	overridden := strings.Replace(interpolated.Instance, "web-api", "shop-api", 1)
-	a.catalog = &catalog{[]instance{{ID: plain.Instance}}}
+	a.catalog = &consulapi.CatalogNodeServiceList{Services: []*consulapi.AgentService{{ID: plain.Instance}}}
 	must.Eq(t, []string{interpolated.Instance}, interpolated.instances())
-	a.catalog = &catalog{[]instance{{ID: plain.Instance}, {ID: overridden}}}
+	a.catalog = &consulapi.CatalogNodeServiceList{Services: []*consulapi.AgentService{{ID: plain.Instance}, {ID: overridden}}}
 	must.Eq(t, []string{overridden}, interpolated.instances())
-	a.catalog = &catalog{[]instance{{ID: overridden}}}
+	a.catalog = &consulapi.CatalogNodeServiceList{Services: []*consulapi.AgentService{{ID: overridden}}}
 	must.Eq(t, []string{plain.Instance}, plain.instances())
 }
 
@@ -42,4 +42,16 @@ func TestClientsShareAnAgentOnlyInOneDatacenter(t *testing.T) {
 	byAgent := clientsByAgent([]*api.Node{client("a", "dc1", "c"), client("b", "dc1", "c"), client("c", "dc2", "c"), client("d", "", ""), client("e", "", "")})
 	must.MapLen(t, 2, byAgent)
 	must.Len(t, 2, byAgent[consulNode{"dc1", "c"}])
+}
+
+func TestASharedAgentIsAnErrorOnceItHasServices(t *testing.T) {
+	f, a := soundFacts(), running(t, 0, 100, "web")
+	a.agent = consulNode{"dc1", "shared"}
+	f.sharers = map[consulNode][]string{a.agent: {"one", "two"}, {"dc1", "own"}: {"three"}}
+	test.Eq(t, "", faults(checkSharedAgents(f)))
+	f.options.Live.All = true
+	test.Eq(t, "warning agent-shared", faults(checkSharedAgents(f)))
+	f.options.Live.All, f.selected = false, map[string]*allocation{a.ID: a}
+	must.Eq(t, "error agent-shared", faults(checkSharedAgents(f)))
+	test.StrContains(t, checkSharedAgents(f)[0].Message, a.ID)
 }

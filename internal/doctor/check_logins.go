@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/go-jose/go-jose/v4/jwt"
 	consulapi "github.com/hashicorp/consul/api"
@@ -59,10 +60,8 @@ func checkRegion(f *facts, j *job) []Finding {
 }
 
 func checkPlacements(_ *facts, j *job) []Finding {
-	return mapped(j.refusals, func(r refusal) Finding {
-		finding := nameRefused(fmt.Sprintf("on %d of the %s that could run it (%s): %s", len(r.nodes), count(r.candidates, "node"), firstFew(r.nodes), r.text))
-		finding.Fix = "give those nodes the value, keep the job off them with a constraint, or " + finding.Fix
-		return finding
+	return mapped(j.refusals, func(refusal string) Finding {
+		return nameRefused(refusal).andFix("; or give those nodes the value, or keep the job off them with a constraint")
 	})
 }
 
@@ -90,11 +89,11 @@ func checkCoverage(f *facts, j *job) (findings []Finding) {
 	return findings
 }
 
-func planWarning(warning string) Finding {
-	return Job.found(Warning, PlanWarning, warning, "change the job as the message says; `consulhook plan JOBFILE` shows the names that result")
+func checkPlanWarnings(_ *facts, a *allocation) []Finding {
+	return mapped(a.warnings, func(warning string) Finding {
+		return Job.found(Warning, PlanWarning, warning, "change the job as the message says; `consulhook plan JOBFILE` shows the names that result")
+	})
 }
-
-func checkPlanWarnings(_ *facts, a *allocation) []Finding { return mapped(a.warnings, planWarning) }
 
 // prediction is the outcome of a login that was not made.
 type prediction struct {
@@ -106,9 +105,13 @@ type prediction struct {
 	selector string
 }
 
-// predictLogins completes the claims with what the servers' settings decide, and follows each login.
-func (f *facts) predictLogins(a *allocation) {
-	for _, w := range where(a.workloads, func(w *workload) bool { return w.hasIdentity }) {
+// predictLogins works out each workload's claims, with what the servers' settings decide, and follows its login.
+func (f *facts) predictLogins(a *allocation) error {
+	signed := where(a.workloads, func(w *workload) bool { return w.hasIdentity })
+	all, err := widmgr.ClaimsOf(a.Allocation, mapped(signed, func(w *workload) widmgr.Handle { return w.Handle }), time.Now())
+	for i, claims := range all {
+		w := signed[i]
+		w.claims = claims
 		signs, m := a.trust.signs, a.trust.methods[w.Kind]
 		if identity := signs.defaults[w.Kind]; w.implicit && identity != nil {
 			w.claims.Audience, w.claims.Expiry = identity.Audience, nil
@@ -121,6 +124,7 @@ func (f *facts) predictLogins(a *allocation) {
 			w.login = f.predict(m, w)
 		}
 	}
+	return err
 }
 
 // predict follows the steps of Consul's login.
@@ -194,14 +198,6 @@ func createTarget(b bindingrule.Binding) string {
 	return fmt.Sprintf("`consul acl role create -name %s -policy-name POLICY`, with the policy that the workload needs", word(b.Name))
 }
 
-// checkIdentity is for services. Tasks have [checkTaskIdentity].
-func checkIdentity(_ *facts, w *workload) []Finding {
-	if w.hasIdentity || w.Kind != widmgr.KindService {
-		return nil
-	}
-	return Job.one(Warning, LoginNotMade, "no login is made, as it has no identity and Nomad has no service_identity; it is registered with the Nomad agent's token", addDefaultIdentity(w.Kind))
-}
-
 func checkLogin(f *facts, w *workload) []Finding {
 	verdict := w.login.verdict
 	switch {
@@ -256,7 +252,7 @@ func checkGateway(f *facts, w *workload) []Finding {
 	token, rules := *w.login.token, f.acls.rulesOf(w.login.token, w.alloc.datacenter)
 	var names []string
 	var lacking []jobtemplate.Need
-	for _, service := range where(connect.Gateway.Terminating.Services, func(service *api.ConsulLinkedService) bool { return service != nil }) {
+	for _, service := range where(connect.Gateway.Terminating.Services, isSet) {
 		need := jobtemplate.Need{Resource: "service", Name: service.Name, Access: "write"}
 		if service.Name == "*" {
 			need.Name, need.Prefix = everyName, true
@@ -277,44 +273,43 @@ func checkGateway(f *facts, w *workload) []Finding {
 		"a terminating gateway needs service:write on each linked service to get its certificate, and its token lacks that on "+quoted(names), f.acls.grantCommands(token, lacking))
 }
 
-// upstreamsLeaving returns the upstreams that are in a datacenter where the token is not known, or whose datacenter has variables.
-func (w *workload) upstreamsLeaving(token *workloadToken) []*api.ConsulUpstream {
+// remoteUpstreams returns the reads for the upstreams in a datacenter that would not know a new token.
+// A read has no needs if its datacenter has variables.
+func (w *workload) remoteUpstreams() (reads []jobtemplate.Read) {
 	connect := w.service.Connect
 	if connect == nil || connect.SidecarService == nil || connect.SidecarService.Proxy == nil {
 		return nil
 	}
-	return where(connect.SidecarService.Proxy.Upstreams, func(upstream *api.ConsulUpstream) bool { return upstream != nil && token.leaves(upstream.Datacenter) })
-}
-
-// upstreamNeeds is empty if the datacenter is not known.
-func upstreamNeeds(upstream *api.ConsulUpstream) []jobtemplate.Need {
-	if len(taskenv.References(upstream.Datacenter)) > 0 {
-		return nil
+	for _, upstream := range where(connect.SidecarService.Proxy.Upstreams, isSet) {
+		read := jobtemplate.Read{Call: fmt.Sprintf("upstream %q", upstream.DestinationName), Datacenter: upstream.Datacenter}
+		if len(taskenv.References(read.Datacenter)) == 0 {
+			read.Needs = []jobtemplate.Need{{Resource: "service", Name: upstream.DestinationName, Access: "read"}, {Resource: "node", Access: "read", Prefix: true}}
+		}
+		reads = append(reads, read)
 	}
-	return []jobtemplate.Need{{Resource: "service", Name: upstream.DestinationName, Access: "read"}, {Resource: "node", Access: "read", Prefix: true}}
+	return where(reads, func(read jobtemplate.Read) bool { return w.login.token.leaves(read.Datacenter) })
 }
 
 func checkUpstreams(f *facts, w *workload) []Finding {
-	return mapped(w.upstreamsLeaving(w.login.token), func(upstream *api.ConsulUpstream) Finding {
-		what, wanted := fmt.Sprintf("upstream %q", upstream.DestinationName), upstreamNeeds(upstream)
-		if wanted == nil {
-			return Job.notChecked("its datacenter is interpolated", what, "write the datacenter without variables")
+	return mapped(w.remoteUpstreams(), func(read jobtemplate.Read) Finding {
+		if read.Needs == nil {
+			return Job.notChecked("its datacenter is interpolated", read.Call, "write the datacenter without variables")
 		}
-		return f.remoteRead(w, upstream.Datacenter, what, wanted)
+		return f.remoteRead(w, read.Call, read)
 	})
 }
 
 // remoteRead judges a request that takes a local token to another datacenter, where it counts as anonymous.
-func (f *facts) remoteRead(w *workload, datacenter, what string, wanted []jobtemplate.Need) Finding {
-	message := fmt.Sprintf("%s goes to datacenter %q, but the token is local to %q", what, datacenter, w.alloc.datacenter)
+func (f *facts) remoteRead(w *workload, what string, read jobtemplate.Read) Finding {
+	message := fmt.Sprintf("%s goes to datacenter %q, but the token is local to %q", what, read.Datacenter, w.alloc.datacenter)
 	fix := fmt.Sprintf("in the primary datacenter, run `consul acl auth-method update -name %s -token-locality global`, so that later logins get global tokens", word(w.held().method))
 	switch {
-	case f.acls.may(anonymousToken, datacenter, wanted):
+	case f.acls.may(anonymousToken, read.Datacenter, read.Needs):
 		return Job.found(Info, TokenLocal, message+"; the anonymous token there allows the read", NoFix)
 	case w.login.token != nil && !w.login.token.Local:
 		fix = "a login now gets a global token, so " + w.alloc.replace()
-	case len(wanted) > 0:
-		fix += fmt.Sprintf("; in a secondary one, whose logins cannot get those, give the anonymous token a policy with `%s`", rulesFor(wanted))
+	case len(read.Needs) > 0:
+		fix += fmt.Sprintf("; in a secondary one, whose logins cannot get those, give the anonymous token a policy with `%s`", rulesFor(read.Needs))
 	}
 	return Job.found(Error, TokenLocal, message+", so it sees nothing there", fix)
 }

@@ -46,26 +46,24 @@ func checkConsulAddress(f *facts) []Finding {
 	}
 	used, spoken, differ := schemeMismatch(p.err)
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](p.err)
-	_, unusable := errors.AsType[settingsError](p.err)
 	switch cause := consultoken.Classify(p.err); {
 	case differ:
 		return broken(level, WrongScheme, fmt.Sprintf("speaks %s, and that block uses %s", spoken, used),
 			fmt.Sprintf("in that block, set `ssl = %t` and write the address as host:port, or give a port that speaks %s; then restart Nomad", spoken == "HTTPS", used))
 	case untrusted && hasExpired(p.err):
 		return broken(Error, ProxyUnreachable, "has a certificate that has expired or is not yet valid", "renew the certificate in the proxy's --tls-cert, or the Consul agent's")
-	case untrusted && p.ownCA && strings.Contains(p.err.Error(), "unknown authority"):
-		return broken(level, ProxyUnreachable, "has a certificate that is not from the ca_file in that block", "give the proxy's --tls-cert, or the Consul agent, a certificate from that CA")
+	case untrusted && p.ownCA:
+		return broken(level, ProxyUnreachable, "has a certificate that Nomad refuses",
+			"give the proxy's --tls-cert, or the Consul agent, a certificate from the ca_file in that block that names the host in that address")
 	case hasExpired(p.err):
 		return []Finding{Nomad.notChecked("the certificate in CONSUL_CLIENT_CERT has expired", what, "renew that certificate, and Nomad's cert_file if it is the same").at(Error)}
-	case unusable || cause == consultoken.CauseTLS:
+	case cause == consultoken.CauseTLS:
 		return []Finding{Nomad.notChecked("no TLS connection to it could be made ("+f.quote(p.err)+")", what, "set CONSUL_CACERT, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY to the files in that block")}
-	case cause == consultoken.CauseUnreachable || cause == consultoken.CauseTimeout:
-		return broken(level, ProxyUnreachable, "does not answer",
-			"start `consulhook proxy` or the Consul agent that should listen there, or correct the address and restart Nomad"+ifTooManyConnections(Consul, p.err.Error()))
 	case cause == consultoken.CauseRateLimited:
 		return broken(level, ProxyUnreachable, "turns requests away", raiseConnectionLimit)
-	case cause == consultoken.CauseServerError:
-		return broken(level, ProxyUnreachable, "fails", "read its log, and that of any load balancer in front of it")
+	case cause.Temporary():
+		return broken(level, ProxyUnreachable, "is down or failing", "start `consulhook proxy` or the Consul agent that should listen there, or read its log; "+
+			"or correct the address and restart Nomad"+ifTooManyConnections(Consul, p.err.Error()))
 	}
 	if entry := f.proxies[f.nomad.nodeID]; entry.State == fleet.Healthy {
 		return Nomad.one(Warning, ProxyBypassed, fmt.Sprintf("a proxy listens at %s on this client, but the agent's consul block has the address %s", entry.Address, address),
@@ -97,15 +95,11 @@ func (f *facts) judgeProxy(address string) (findings []Finding) {
 	return findings
 }
 
-// clients returns each ready client's entry, by name.
-func (f *facts) clients() []fleet.Node {
-	return slices.SortedFunc(maps.Values(f.proxies), func(a, b fleet.Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID)) })
-}
-
 // checkProxies passes on what each client's proxy has told Consul. A proxy that was asked has already had its say.
 func checkProxies(f *facts) (findings []Finding) {
 	healthy := 0
-	for _, node := range f.clients() {
+	for _, id := range slices.Sorted(maps.Keys(f.proxies)) {
+		node := f.proxies[id]
 		problems := strings.Join(node.Problems, "; ")
 		switch said := node.ID == f.nomad.nodeID && f.probe.isProxy() && len(f.probe.Problems) > 0; {
 		case node.State == fleet.Healthy:
@@ -174,7 +168,7 @@ func (f *facts) nodesOf(a *allocation) []string {
 	case len(a.nodeIDs) > 0:
 		return a.nodeIDs
 	case len(f.proxies) > 0:
-		return mapped(f.clients(), func(node fleet.Node) string { return node.ID })
+		return slices.Sorted(maps.Keys(f.proxies))
 	}
 	return strings.Fields(f.nomad.nodeID)
 }

@@ -18,14 +18,14 @@ const submitAgain = "submit the job again (`nomad job run`), as Nomad adds a def
 
 // serverVersionFor falls back on the client's version, which --node-file can give.
 func (f *facts) serverVersionFor(a *allocation) string {
-	return cmp.Or(f.nomad.serverVersion, a.nomadVersion)
+	return cmp.Or(f.nomad.serverVersion, f.nomad.version, a.nomadVersion)
 }
 
 // identityFix says how a task gets a Consul identity. It names only what the job and the servers still lack.
 func (f *facts) identityFix(t *task) string {
 	var steps []string
 	version, signs := f.serverVersionFor(t.alloc), t.alloc.trust.signs
-	asks := jobplan.GetsDefaultIdentity(t.alloc.group, t.Task, version)
+	asks := jobplan.GetsDefaultIdentity(t.alloc.group, t.spec, version)
 	if !asks {
 		steps = append(steps, jobplan.AskForIdentity(version))
 	}
@@ -45,10 +45,10 @@ func (f *facts) identityFix(t *task) string {
 // checkTaskIdentity finds a task whose consul block has given it nothing.
 func checkTaskIdentity(f *facts, t *task) []Finding {
 	version := f.serverVersionFor(t.alloc)
-	asks := jobplan.GetsDefaultIdentity(t.alloc.group, t.Task, version)
+	asks := jobplan.GetsDefaultIdentity(t.alloc.group, t.spec, version)
 	why := "the job was submitted while the servers had no task_identity"
 	switch {
-	case t.hasIdentity || t.Consul == nil && (!asks || t.alloc.group.Consul == nil) || f.consul.holder.standing == aclsOff:
+	case t.hasIdentity || t.spec.Consul == nil && (!asks || t.alloc.group.Consul == nil) || f.consul.holder.standing == aclsOff:
 		return nil
 	case !asks:
 		why = fmt.Sprintf("Nomad %s adds the default identity only to a task that has a template", version)
@@ -60,7 +60,7 @@ func checkTaskIdentity(f *facts, t *task) []Finding {
 
 // checkTokenUse finds a task that counts on a token which it does not get, or cannot read.
 func checkTokenUse(f *facts, t *task) []Finding {
-	problem, fix := jobplan.TokenMisuse(t.alloc.group, t.Task, t.hasIdentity)
+	problem, fix := jobplan.TokenMisuse(t.alloc.group, t.spec, t.hasIdentity)
 	if problem == "" {
 		return nil
 	}
@@ -87,7 +87,7 @@ func (f *facts) judgeReads(t *task) []Finding {
 	case len(t.templates.Reads) == 0 || f.consul.holder.standing == aclsOff:
 	case !t.hasIdentity:
 		return []Finding{f.withoutIdentity(t)}
-	case t.token() != nil:
+	case t.held() != nil:
 		return f.withToken(t)
 	}
 	return nil
@@ -174,14 +174,14 @@ func (a acls) judge(token *workloadToken, reads []jobtemplate.Read) (v verdicts)
 }
 
 func (f *facts) withToken(t *task) (findings []Finding) {
-	token := t.token()
+	token := t.held()
 	var local []jobtemplate.Read
 	for _, read := range t.templates.Reads {
 		switch {
 		// The task would not have started if its templates had reached this call and been denied.
 		case t.started() && read.Blocks && read.Conditional:
 		case token.leaves(read.Datacenter):
-			findings = append(findings, f.remoteRead(t.own, read.Datacenter, "the template call "+jobplan.Calls([]jobtemplate.Read{read}), read.Needs))
+			findings = append(findings, f.remoteRead(t.workload, "the template call "+jobplan.Calls([]jobtemplate.Read{read}), read))
 		default:
 			local = append(local, read)
 		}
@@ -212,8 +212,8 @@ func (f *facts) withToken(t *task) (findings []Finding) {
 
 // deniedFix offers the narrowest grant first: the job's own keys, then the namespace's role.
 func (f *facts) deniedFix(t *task, v verdicts) string {
-	a, token := t.alloc, t.token()
-	next := cmp.Or(t.own.login.token, token)
+	a, token := t.alloc, t.held()
+	next := cmp.Or(t.login.token, token)
 	if again := f.acls.judge(next, v.denied); len(again.denied)+len(again.unknown) == 0 {
 		return "a new login would be allowed this, so " + a.replace()
 	}
@@ -231,7 +231,7 @@ func (f *facts) deniedFix(t *task, v verdicts) string {
 	var steps []string
 	if _, has := f.acls.rulesOf(next, a.datacenter).AllowsUnder("key", prefix, "read"); !has {
 		steps = append(steps, fmt.Sprintf("run `consulhook bootstrap --job-keys %s%s` with bootstrap's usual flags, after which this job's new allocations, and no others, may read %q",
-			word(a.Namespace+"/"+job), (&method{name: token.method}).bootstrapFlag(), prefix))
+			word(a.Namespace+"/"+job), bootstrapFlag(token.method), prefix))
 	}
 	if slices.ContainsFunc(keys, func(key jobtemplate.Need) bool { return !strings.HasPrefix(key.Name, prefix) }) {
 		steps = append(steps, fmt.Sprintf("keep the job's keys under %q", prefix))
@@ -245,23 +245,23 @@ func checkStuck(f *facts, t *task) []Finding {
 		return nil
 	}
 	stuck := fmt.Sprintf("it is stuck on a template (%.300q)", f.hidden.hide(t.event))
-	return mapped(about(stuck, f.whyStuck(t)), func(finding Finding) Finding { return finding.ifSeenTwice("task " + t.Name) })
+	return mapped(about(stuck, f.whyStuck(t)), func(finding Finding) Finding { return finding.ifSeenTwice("task " + t.spec.Name) })
 }
 
 func (f *facts) whyStuck(t *task) []Finding {
 	cause, failed := causeInText(t.event), strings.HasPrefix(t.event, "Template failed")
-	switch own := cmp.Or(t.own, &workload{}); {
+	switch {
 	case len(t.templates.Reads) == 0:
 		return Job.one(Warning, TemplateStuck, "what it waits for is not in Consul", "create that Nomad variable or Vault secret, or let the task read it")
 	case cause == consultoken.CauseTokenNotFound && t.hasIdentity:
 		fix := "run the job again"
-		if t.own != nil && own.expires(f) && !f.behindProxy(t.alloc) {
+		if t.expires(f) && !f.behindProxy(t.alloc) {
 			fix += "; keep MaxTokenTTL off the auth method, or use `consulhook proxy`, which replaces tokens"
 		}
 		return Job.one(Error, TemplateStuck, "its token was deleted or expired while it ran", fix)
 	case failed && cause != consultoken.CausePermissionDenied && cause != consultoken.CauseTokenNotFound:
 		return Job.one(Error, TemplateStuck, cause.Explain().Why, cause.Explain().Fix+ifTooManyConnections(Consul, t.event))
-	case own.loss != nil && len(own.loss.among) == 1, t.own != nil && f.whyNotSwapped(own) != "":
+	case t.loss != nil && len(t.loss.among) == 1, f.whyNotSwapped(t.workload) != "":
 		return Job.one(Error, TemplateStuck, "its token is gone", t.alloc.replace())
 	}
 	if faults := where(f.judgeReads(t), isError); len(faults) > 0 {
@@ -271,23 +271,30 @@ func (f *facts) whyStuck(t *task) []Finding {
 	return Job.one(Error, TemplateStuck, why, fix)
 }
 
+// awaitedKeys asks whether doctor's token may read the keys without which the task does not start.
+func (t *task) awaitedKeys() (keys []question) {
+	for _, read := range where(t.templates.Reads, func(r jobtemplate.Read) bool { return r.AwaitsKey }) {
+		keys = append(keys, ownToken.asks(cmp.Or(read.Datacenter, t.alloc.datacenter), read.Needs[0])...)
+	}
+	return keys
+}
+
 // whyUnanswered explains a wait for reads that nothing is known to deny.
 func (f *facts) whyUnanswered(t *task) (cause, fix string) {
 	const create = "write the key with `consul kv put KEY VALUE`, or use keyOrDefault"
 	unsure := false
-	for _, read := range where(t.templates.Reads, func(r jobtemplate.Read) bool { return r.AwaitsKey }) {
-		key := read.Needs[0]
-		names, known := f.acls.keys[[2]string{cmp.Or(read.Datacenter, t.alloc.datacenter), key.Name}]
-		if known && !slices.Contains(names, key.Name) && (!key.Prefix || len(names) == 0) {
+	for _, key := range t.awaitedKeys() {
+		exists := f.acls.keyExists[key]
+		if exists != nil && !*exists {
 			return fmt.Sprintf("%q does not exist in Consul", key.Name), create
 		}
-		unsure = unsure || !known
+		unsure = unsure || exists == nil
 	}
 	const unanswered = "; if the Nomad client's log shows failed connections to Consul, " + raiseConnectionLimit
 	switch lends, _ := f.lendsToken(t); {
 	case lends && !t.hasIdentity:
 		return "it reads with the Nomad agent's token (use_client_consul_token), which most likely is denied that", f.identityFix(t) + unanswered
-	case t.hasIdentity && t.token() == nil && f.consul.holder.standing != aclsOff:
+	case t.hasIdentity && t.held() == nil && f.consul.holder.standing != aclsOff:
 		return "either that does not exist, or the task's token is denied it", create + "; to learn which, run doctor with a Consul token that has acl:read and key:read" + unanswered
 	case unsure:
 		return "doctor sees no rule that denies it the read, so what it waits for most likely does not exist", create + unanswered

@@ -61,7 +61,7 @@ func TestTheFixForAMissingIdentityNamesOnlyWhatIsLacking(t *testing.T) {
 		f, a := soundFacts(), running(t, 0, 100)
 		f.nomad.serverVersion, a.trust = c.version, f.trust
 		if c.hasBlock {
-			a.tasks[0].Consul = &api.Consul{}
+			a.tasks[0].spec.Consul = &api.Consul{}
 		}
 		if !c.hasDefault {
 			delete(f.trust.signs.defaults, widmgr.KindTask)

@@ -27,14 +27,13 @@ import (
 
 // soundFacts are those of one agent that is both a server and a client, behind a healthy proxy.
 func soundFacts() *facts {
-	identity, keys := &defaultIdentity{Audience: []string{workloadauth.Audience}, TTL: time.Hour}, jwks.Keys{jose.JSONWebKey{KeyID: "a", Key: ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize)).Public()}}
-	signs := signing{keys: keys, issuer: new(""), defaults: map[widmgr.Kind]*defaultIdentity{widmgr.KindService: identity, widmgr.KindTask: identity}}
+	identity, keys := &api.WorkloadIdentity{Audience: []string{workloadauth.Audience}, TTL: time.Hour}, jwks.Keys{jose.JSONWebKey{KeyID: "a", Key: ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize)).Public()}}
+	signs := signing{keys: keys, issuer: new(""), defaults: map[widmgr.Kind]*api.WorkloadIdentity{widmgr.KindService: identity, widmgr.KindTask: identity}}
 	m := &method{
 		name: "m", stored: &consulapi.ACLAuthMethod{Type: "jwt"}, config: workloadauth.NomadConfig(),
 		rules: bindingrule.Parse(workloadauth.ServiceRule("m")), trusted: keys, signs: signs,
 	}
 	f := &facts{
-		hidden:  new(secrets),
 		trust:   trust{signs, map[widmgr.Kind]*method{widmgr.KindService: m, widmgr.KindTask: m}},
 		probe:   &probe{ProxyInfo: consul.ProxyInfo{BudgetSeconds: 60}, asNomad: true},
 		proxies: map[string]fleet.Node{"n1": {ID: "n1", Name: "one", State: fleet.Healthy, Address: "127.0.0.1:8599"}},
@@ -95,7 +94,7 @@ func TestEachFaultInTheFactsGivesItsFindingAndNoOther(t *testing.T) {
 
 		{"", func(f *facts, _ *method) { f.gaps = []gap{{system: Consul, needs: "acl:read", err: denied}} }},
 		{"error not-checked", func(f *facts, _ *method) {
-			f.gaps = []gap{{system: Consul, needs: "acl:read", err: denied, required: true}}
+			f.gaps = []gap{{system: Consul, needs: "acl:read", err: denied, ifDenied: Error}}
 		}},
 		{"error tls", func(f *facts, _ *method) { f.gaps = []gap{{system: Consul, needs: "acl:read", err: outdated}} }},
 		{"error job-invalid", func(f *facts, _ *method) { f.jobs = []*job{{err: errors.New("no group")}} }},

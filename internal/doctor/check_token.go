@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/consulhook/consulhook/consultoken"
@@ -47,7 +49,7 @@ func checkCredential(_ *facts, s *side) (findings []Finding) {
 	return findings
 }
 
-// checkToken gives the system's verdict. Other checks take an unknown and an anonymous token.
+// checkToken gives the system's verdict. [checkReads] takes an anonymous token.
 func checkToken(f *facts, s *side) []Finding {
 	source := s.credential.source
 	switch standing := s.holder.standing; {
@@ -58,6 +60,8 @@ func checkToken(f *facts, s *side) []Finding {
 	case standing == expired:
 		return s.system.one(Error, TokenExpired, fmt.Sprintf("the token in %s has expired, so %s refuses every request that carries it", source, s.system.title()),
 			"put a new token in "+source+", from `nomad login` or `nomad acl token create`; for a workload identity with a ttl, set change_mode = \"restart\"")
+	case standing == unknown:
+		return unknownToken(f, s)
 	case standing == shutOut:
 		return missingToken(f, s, Error)
 	case standing == valid && s.credential.empty():
@@ -87,11 +91,9 @@ func (e environment) grantToTask() string {
 		word(cmp.Or(e["NOMAD_JOB_PARENT_ID"], e["NOMAD_JOB_ID"])), word(e["NOMAD_GROUP_NAME"]), word(e["NOMAD_TASK_NAME"]), word(e["NOMAD_ALLOC_ID"]))
 }
 
-func checkUnknownToken(f *facts, s *side) []Finding {
+func unknownToken(f *facts, s *side) []Finding {
 	source, other := s.credential.source, f.side(s.system.other())
 	switch {
-	case s.holder.standing != unknown:
-		return nil
 	case s.swapped:
 		fix := fmt.Sprintf("put a %s token in %s; the present one belongs in %s", s.system.title(), source, other.credential.source)
 		if other.holder.standing == unknown {
@@ -116,7 +118,7 @@ func checkUnknownToken(f *facts, s *side) []Finding {
 
 // checkReads also reports a missing token, which is an error unless anonymous requests may read something.
 func checkReads(f *facts, s *side) (findings []Finding) {
-	who := "the token"
+	who, fix := "the token", NoFix
 	switch {
 	case len(s.allowed)+len(s.denied) == 0:
 		return nil
@@ -125,35 +127,29 @@ func checkReads(f *facts, s *side) (findings []Finding) {
 	case s.holder.standing == anonymous:
 		who, findings = "an anonymous request", missingToken(f, s, Warning)
 	}
-	var parts []string
-	fix := NoFix
-	if len(s.allowed) > 0 {
-		parts = append(parts, "is allowed "+strings.Join(s.allowed, ", "))
-	}
+	message := fmt.Sprintf("%s is allowed %s", who, cmp.Or(strings.Join(s.allowed, ", "), "none of the common reads"))
 	if len(s.denied) > 0 {
-		parts = append(parts, "is denied "+strings.Join(s.denied, ", "))
+		message += "; it is denied " + strings.Join(s.denied, ", ")
 		fix = "if it needs more, add the rule to one of its policies with " + map[System]string{Consul: "`consul acl policy update`", Nomad: "`nomad acl policy apply`"}[s.system]
 		if s.system == Nomad && f.env.inTask() && s.holder.accessor == "" {
 			fix = f.env.grantToTask()
 		}
 	}
-	return append(findings, s.system.found(Info, TokenReads, who+" "+strings.Join(parts, "; it "), fix))
+	return append(findings, s.system.found(Info, TokenReads, message, fix))
 }
 
-func checkUses(_ *facts, s *side) (findings []Finding) {
-	for _, use := range Uses() {
-		err, asked := s.uses[use]
-		fix := "run `nomad acl policy apply consulhook-reap examples/reap/nomad-policy.hcl`, and use a token from `nomad acl token create -global -policy consulhook-reap`"
-		if lacking, ok := errors.AsType[lackingRules](err); ok {
-			fix = consultoken.CausePermissionDenied.Explain().Fix + ": `" + strings.Join(mapped(lacking, consul.Permission.Rule), "`, `") + "`"
-		} else if s.system == Consul {
-			fix = "take the rules that deny a node or service out of its policies; examples/reap/consul-policy.hcl is all that it needs"
+func checkUses(_ *facts, s *side) []Finding {
+	return mapped(slices.Sorted(maps.Keys(s.uses)), func(use Use) Finding {
+		if s.uses[use] == nil {
+			return s.system.found(Info, UseAllowed, fmt.Sprintf("the token in %s has the permissions for use as %s", s.credential.source, use), NoFix)
 		}
-		if err != nil {
-			findings = append(findings, s.system.found(Error, UseRefused, fmt.Sprintf("the token in %s cannot be used as %s: %v", s.credential.source, use, err), fix))
-		} else if asked {
-			findings = append(findings, s.system.found(Info, UseAllowed, fmt.Sprintf("the token in %s has the permissions for use as %s", s.credential.source, use), NoFix))
+		why, fix := s.uses[use].Error(), "run `nomad acl policy apply consulhook-reap examples/reap/nomad-policy.hcl`, and use a token from `nomad acl token create -global -policy consulhook-reap`"
+		if lacks, ok := errors.AsType[consul.LacksError](s.uses[use]); ok {
+			why, fix = "it lacks "+lacks.Missing.String(), "add `"+strings.Join(mapped(lacks.Missing, consul.Permission.Rule), "`, `")+"` to one of its policies"
 		}
-	}
-	return findings
+		if s.system == Consul && use == UseReaper {
+			fix = "give it the policy in examples/reap/consul-policy.hcl, which is all that it needs, and no rule that denies a node or service"
+		}
+		return s.system.found(Error, UseRefused, fmt.Sprintf("the token in %s cannot be used as %s: %s", s.credential.source, use, why), fix)
+	})
 }

@@ -39,11 +39,11 @@ func checkSigner(f *facts, m *method) []Finding {
 		evidence += fmt.Sprintf(", whose type is %q where it must be \"jwt\"", m.stored.Type)
 	}
 	finding := Consul.explained(Error, consultoken.CauseAuthMethodMissing, evidence)
-	if flag := m.bootstrapFlag(); flag != "" {
+	if flag := bootstrapFlag(m.name); flag != "" {
 		finding.Fix += "; bootstrap needs" + flag + " for this name"
 	}
 	if m.signs.guardedAt != "" {
-		finding.Fix += "; a URL of this Nomad agent will not work: " + clientCertificateFix(m.bootstrapFlag())
+		finding.Fix += "; a URL of this Nomad agent will not work: " + clientCertificateFix(bootstrapFlag(m.name))
 	}
 	return []Finding{finding}
 }
@@ -58,8 +58,8 @@ func ownerOf(method string) workloadauth.Nomad {
 }
 
 // bootstrapFlag names the method for `consulhook bootstrap`, which derives the one for exec itself.
-func (m *method) bootstrapFlag() string {
-	if owner := ownerOf(m.name); owner != workloadauth.DefaultNomad {
+func bootstrapFlag(method string) string {
+	if owner := ownerOf(method); owner != workloadauth.DefaultNomad {
 		return " --auth-method " + word(string(owner))
 	}
 	return ""
@@ -69,7 +69,7 @@ func (m *method) copiesKeys() bool { return len(m.config.JWTValidationPubKeys) >
 
 func (m *method) refreshKeys() string {
 	return fmt.Sprintf("run `consulhook bootstrap --only keys --copy-keys%s`, and see that it runs daily; if bootstrap did not make the method, %s",
-		m.bootstrapFlag(), m.edit("add the missing keys to JWTValidationPubKeys"))
+		bootstrapFlag(m.name), m.edit("add the missing keys to JWTValidationPubKeys"))
 }
 
 func (m *method) behind(missing jwks.Keys) Finding {
@@ -78,9 +78,9 @@ func (m *method) behind(missing jwks.Keys) Finding {
 }
 
 // clientCertificateFix is for keys that Nomad serves only to callers with a certificate, which Consul never shows.
-func clientCertificateFix(bootstrapFlag string) string {
+func clientCertificateFix(flag string) string {
 	return fmt.Sprintf("Consul cannot present a client certificate, so either give it a copy of the keys with `consulhook bootstrap --copy-keys%s`, "+
-		"or set verify_https_client = false in Nomad's tls block, or serve %s through a proxy that asks for none", bootstrapFlag, jwks.Path)
+		"or set verify_https_client = false in Nomad's tls block, or serve %s through a proxy that asks for none", flag, jwks.Path)
 }
 
 // checkKeys compares the keys that the method trusts with Nomad's, which include past and future ones.
@@ -117,14 +117,14 @@ func (m *method) unfetched() Finding {
 	// The method may lack Nomad's CA too, and then the handshake ends sooner.
 	if errors.Is(m.fetchErr, jwks.ErrClientCertificate) || guarded && strings.HasPrefix(m.config.JWKSURL, m.signs.guardedAt+"/") {
 		finding := Consul.explained(Error, consultoken.CauseJWKSUnreachable, fmt.Sprintf("the %s of %s is behind mutual TLS: %v", m.source, m, m.fetchErr))
-		finding.Fix = clientCertificateFix(m.bootstrapFlag())
+		finding.Fix = clientCertificateFix(bootstrapFlag(m.name))
 		return finding
 	}
 	// Consul's servers may reach what this machine cannot, but a certificate has expired for everyone.
 	finding := Consul.explained(errorIf(hasExpired(m.fetchErr)), consultoken.CauseJWKSUnreachable,
 		fmt.Sprintf("or so it seems from here, where the %s of %s gives: %v", m.source, m, m.fetchErr))
 	if guarded {
-		finding.Fix += "; if the URL is that of a Nomad agent: " + clientCertificateFix(m.bootstrapFlag())
+		finding.Fix += "; if the URL is that of a Nomad agent: " + clientCertificateFix(bootstrapFlag(m.name))
 	}
 	return finding
 }
@@ -229,10 +229,8 @@ func checkDefaultIdentities(f *facts) (findings []Finding) {
 	switch agent := f.nomad.agent; {
 	case agent.consul().Name == "":
 		return nil
-	case !agent.Server.Enabled:
-		return []Finding{Nomad.notChecked("the agent is not a server", "the default identities", "set NOMAD_ADDR to a server's address")}
 	case f.trust.signs.defaults == nil:
-		return []Finding{Nomad.notChecked("the agent is not in NOMAD_REGION", "the default identities", "set NOMAD_ADDR to a server of that region")}
+		return []Finding{Nomad.notChecked(fmt.Sprintf("the agent is not a server of region %q", f.trust.signs.region), "the default identities", "set NOMAD_ADDR to such a server's address")}
 	case !agent.Client.Enabled:
 		findings = append(findings, Nomad.notChecked("the agent is not a client", "the clients' Consul address, timeout and auth method names", "run doctor on a client, against its agent"))
 	}

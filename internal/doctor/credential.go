@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"fmt"
+	"io"
 	"net/url"
 	"os"
 	"strings"
@@ -72,7 +73,7 @@ func (f *facts) consulCredential() credential {
 	c := f.credentialIn(consulTokenVariable)
 	if path := f.env[consulFileVariable]; path != "" {
 		file := credential{source: fmt.Sprintf("the file %q (%s)", path, consulFileVariable)}
-		file.secret, file.fileHasStrays, file.fileErr = readTokenFile(path, f.hidden)
+		file.secret, file.fileHasStrays, file.fileErr = readTokenFile(path, &f.hidden)
 		if file.overrides = file.fileErr == nil && !c.empty() && c.secret.Reveal() != file.secret.Reveal(); file.overrides {
 			file.others = append(file.others, c.secret)
 		}
@@ -104,38 +105,22 @@ func readTokenFile(path string, hidden *secrets) (secret redact.Secret, hasStray
 	if value := withoutStrays(path); uuid.Validate(value) == nil {
 		hidden.add(value)
 	}
-	text, err := textfile.Read(path)
+	file, err := os.Open(path)
 	if err != nil {
 		return redact.Secret{}, false, err
 	}
+	defer file.Close()
+	var raw strings.Builder
+	text, err := textfile.ReadFrom(io.TeeReader(file, &raw))
 	token := withoutStrays(text)
-	// A pipe gives its text once, so a second read would prove nothing.
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-		return hidden.add(token), strings.TrimSpace(text) != token, err
-	}
-	raw, err := os.ReadFile(path)
-	return hidden.add(token), strings.TrimSpace(string(raw)) != token, err
-}
-
-// unsendable reports a value that no header can carry, and so no system can know.
-func unsendable(token redact.Secret) bool {
-	return strings.ContainsFunc(token.Reveal(), unicode.IsControl)
-}
-
-// sendable stands in for such a value, so that the connection can still be checked.
-func (c credential) sendable() string {
-	if unsendable(c.secret) {
-		return ""
-	}
-	return c.secret.Reveal()
+	return hidden.add(token), strings.TrimSpace(raw.String()) != token, err
 }
 
 // secrets are the values that no finding may hold, though a server, a proxy or
 // an error echoes them. All are added before the first request.
-type secrets struct{ values []string }
+type secrets []redact.Secret
 
-func secretsIn(env environment) *secrets {
-	s := &secrets{}
+func passwordsIn(env environment) (s secrets) {
 	for _, variable := range []string{"CONSUL_HTTP_AUTH", "NOMAD_HTTP_AUTH"} {
 		_, password, _ := strings.Cut(env[variable], ":")
 		s.add(password)
@@ -151,21 +136,21 @@ func secretsIn(env environment) *secrets {
 	return s
 }
 
+// add returns the value as a token to send.
 func (s *secrets) add(value string) redact.Secret {
 	// This keeps a junk value, such as "x", from blotting out the report.
 	const shortest = 6
 	// A value may be two tokens, or a token with words around it.
 	for _, part := range append([]string{value}, strings.Fields(value)...) {
 		if len(part) >= shortest && part != consul.AnonymousSecret {
-			s.values = append(s.values, part)
+			*s = append(*s, redact.NewSecret(part))
 		}
+	}
+	// No header can carry such a value, so one that no system knows takes its place.
+	if strings.ContainsFunc(value, unicode.IsControl) {
+		value = uuid.Nil.String()
 	}
 	return redact.NewSecret(value)
 }
 
-func (s *secrets) hide(text string) string {
-	for _, value := range s.values {
-		text = strings.ReplaceAll(text, value, "[redacted]")
-	}
-	return text
-}
+func (s *secrets) hide(text string) string { return redact.Text(text, *s...) }

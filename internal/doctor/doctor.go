@@ -8,7 +8,6 @@ package doctor
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/consulhook/consulhook/internal/nomad/jobplan"
@@ -49,7 +48,7 @@ type Options struct {
 	Files []JobFile
 	// Live selects the allocations to compare with Consul.
 	Live Selection
-	// Progress is called, maybe concurrently, as allocations are read. It may be nil.
+	// Progress is called, maybe concurrently, as allocations are read.
 	Progress func(done, total int)
 }
 
@@ -70,26 +69,13 @@ func Run(ctx context.Context, options Options) []Finding {
 	g.gather(ctx)
 	findings := checkAll(g.facts)
 
-	var suspects []string
-	for _, finding := range findings {
-		if finding.transient != "" {
-			suspects = append(suspects, finding.Allocation)
-		}
-	}
+	suspects := where(findings, func(f Finding) bool { return f.transient != "" })
 	if len(suspects) == 0 {
 		return findings
 	}
 	_ = request.Sleep(ctx, secondLookAfter) // If time is up, the next read reports that.
-	g.readAgain(ctx, distinct(suspects))
-	return confirmed(findings, checkAll(g.facts))
-}
-
-// confirmed returns the second findings, less the transient ones that are not among the first.
-func confirmed(first, second []Finding) []Finding {
-	key := func(f Finding) [3]string { return [3]string{f.Allocation, string(f.Code), f.transient} }
-	seen := map[[3]string]bool{}
-	for _, finding := range first {
-		seen[key(finding)] = true
-	}
-	return slices.DeleteFunc(second, func(f Finding) bool { return f.transient != "" && !seen[key(f)] })
+	g.readAgain(ctx, distinct(mapped(suspects, func(f Finding) string { return f.Allocation })))
+	fault := func(f Finding) [3]string { return [3]string{f.Allocation, string(f.Code), f.transient} }
+	seen := groupBy(suspects, fault)
+	return where(checkAll(g.facts), func(f Finding) bool { return f.transient == "" || seen[fault(f)] != nil })
 }

@@ -25,7 +25,7 @@ import (
 type facts struct {
 	options Options
 	env     environment
-	hidden  *secrets
+	hidden  secrets
 	now     time.Time
 
 	consul consulFacts
@@ -39,15 +39,21 @@ type facts struct {
 	leftovers *leftovers
 
 	jobs []*job
-	// stubs are all allocations that the token may see, and selected the IDs that the
-	// user asked about. selected is nil if they were not listed.
-	stubs       []*api.AllocationListStub
-	selected    map[string]bool
-	allocations []*allocation
+	// stubs are all allocations that the token may see.
+	stubs []*api.AllocationListStub
+	// selected are those that the user asked about, by ID. It is nil if they were not read.
+	selected map[string]*allocation
 	// sharers are the Nomad clients that use each Consul agent.
 	sharers map[consulNode][]string
 
 	gaps []gap
+}
+
+// allocations returns the selected ones, by job.
+func (f *facts) allocations() []*allocation {
+	return slices.SortedFunc(maps.Values(f.selected), func(a, b *allocation) int {
+		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.JobID, b.JobID), cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
+	})
 }
 
 // gap is a read that failed, and so a check that cannot be made.
@@ -60,8 +66,8 @@ type gap struct {
 	remote bool
 	// slow is set for a read that outlasts the time limit on a large cluster.
 	slow bool
-	// required is set if nothing that the user asked about can be checked without it.
-	required bool
+	// ifDenied is Error if nothing that the user asked about can be checked without it.
+	ifDenied Level
 }
 
 // standing is a system's verdict on a token.
@@ -136,7 +142,8 @@ type nomadFacts struct {
 	side
 	agent agentConfig
 	// nodeID is empty unless the agent is a client.
-	nodeID        string
+	nodeID string
+	// serverVersion is empty if the agent is a server itself.
 	serverVersion string
 	// regions are set if --all can see all of them, and keysIn if an auth method holds a copy of the keys.
 	regions []string
@@ -166,7 +173,7 @@ type consulBlock struct {
 	Timeout                      time.Duration
 	// Token is empty, or a word that Nomad puts in its place.
 	Token                                             string
-	ServiceIdentity, TaskIdentity                     *defaultIdentity
+	ServiceIdentity, TaskIdentity                     *api.WorkloadIdentity
 	ServiceIdentityAuthMethod, TaskIdentityAuthMethod string
 }
 
@@ -232,17 +239,12 @@ type signing struct {
 	// issuer is nil if it is not known, and empty if Nomad sets none.
 	issuer *string
 	// defaults is nil if they are not known. A kind that has none is nil in it.
-	defaults map[widmgr.Kind]*defaultIdentity
+	defaults map[widmgr.Kind]*api.WorkloadIdentity
 }
 
 // lacksDefault reports whether the servers are known to have no default identity of that kind.
 func (s signing) lacksDefault(kind widmgr.Kind) bool {
 	return s.defaults != nil && s.defaults[kind] == nil
-}
-
-type defaultIdentity struct {
-	Audience []string
-	TTL      time.Duration
 }
 
 // method is an auth method, as it faces one region of Nomad.
@@ -273,16 +275,10 @@ type job struct {
 	knownRegions []string
 	trust        trust
 	// groups holds a plan for each set of names that a group gets on the real nodes.
-	groups   []*allocation
-	refusals []refusal
+	groups []*allocation
+	// refusals are the names that do not work on some of the nodes that could run their group.
+	refusals []string
 	// uncheckedFrom is the first group past the limit on logins. tooCostly is set past the limit on steps.
 	uncheckedFrom string
 	tooCostly     bool
-}
-
-// refusal is a name that does not work on some of the nodes that could run its group.
-type refusal struct {
-	text       string
-	nodes      []string
-	candidates int
 }

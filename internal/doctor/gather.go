@@ -2,40 +2,31 @@ package doctor
 
 import (
 	"context"
-	"errors"
 	"os"
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
-	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/redact"
+	"github.com/consulhook/consulhook/internal/request"
 )
 
 // gatherer fills in the facts. Reads that run at the same time write to different fields.
 type gatherer struct {
 	*facts
-	consulConfig consulapi.Config
-	askConsul    consulServer
-	askNomad     nomadServer
+	askConsul consulServer
+	askNomad  nomadServer
 
-	// mu guards the gaps, and the maps that one read fills from many requests.
-	mu sync.Mutex
-	// nodesMu guards nodes, the ready clients by region.
-	nodesMu sync.Mutex
-	nodes   map[string][]*api.Node
-	// usable says, by datacenter and name, whether Nomad may log in with an auth method.
-	usable map[[2]string]bool
+	gapsMu, nodesMu sync.Mutex
+	// nodes are the ready clients by region.
+	nodes map[string][]*api.Node
 }
 
 // server is what both systems can be asked, each in its own way.
 type server interface {
-	// leader is empty if there is none.
-	leader(ctx context.Context) (string, error)
+	Leader(ctx context.Context) (string, error)
 	// isOther reports whether the address serves a public path that only the other system has.
 	isOther(ctx context.Context) bool
 	// identify fails only if the system gave no verdict on the token.
@@ -49,7 +40,7 @@ func newGatherer(options Options) *gatherer {
 		name, value, _ := strings.Cut(variable, "=")
 		env[name] = value
 	}
-	g := &gatherer{facts: &facts{options: options, env: env, hidden: secretsIn(env)}, nodes: map[string][]*api.Node{}, usable: map[[2]string]bool{}}
+	g := &gatherer{facts: &facts{options: options, env: env, hidden: passwordsIn(env)}, nodes: map[string][]*api.Node{}}
 	g.setUpConsul()
 	g.setUpNomad()
 	return g
@@ -73,9 +64,10 @@ func (g *gatherer) gather(ctx context.Context) {
 	defer endFirst()
 	together(first, g.readConsul, g.readNomad)
 
+	// Job files and allocations get the whole time limit. With job files, leftovers are only counted.
 	together(settings, g.explainUnknownTokens, g.readConsulAccess, g.readNomadAccess, g.readClients,
 		func(settings context.Context) {
-			if g.options.Live != (Selection{}) {
+			if len(g.options.Files) == 0 {
 				settings = ctx
 			}
 			g.readLeftovers(settings)
@@ -85,7 +77,6 @@ func (g *gatherer) gather(ctx context.Context) {
 			g.readJobs(ctx)
 			g.readSelected(ctx)
 		})
-	g.now = time.Now()
 }
 
 // together runs reads at the same time.
@@ -97,34 +88,52 @@ func together(ctx context.Context, reads ...func(context.Context)) {
 	running.Wait()
 }
 
+// readInto adds to a map the keys that it lacks, reading many at a time. It stops at the first error.
+func readInto[K comparable, V any](ctx context.Context, known map[K]V, keys []K, read func(context.Context, K) (V, error)) error {
+	var mu sync.Mutex
+	return request.ForEach(ctx, missingFrom(known, keys), func(ctx context.Context, key K) error {
+		value, err := read(ctx, key)
+		if err == nil {
+			mu.Lock()
+			defer mu.Unlock()
+			known[key] = value
+		}
+		return err
+	})
+}
+
+// missingFrom returns, once each, the keys that a map lacks.
+func missingFrom[K comparable, V any](known map[K]V, keys []K) []K {
+	return unique(where(keys, func(key K) bool {
+		_, found := known[key]
+		return !found
+	}))
+}
+
 // failed records a gap if there is an error, and reports whether there is.
 func (g *gatherer) failed(err error, unchecked gap) bool {
-	if unchecked.err = err; err != nil {
-		g.locked(func() { g.gaps = append(g.gaps, unchecked) })
+	if err != nil {
+		g.gapsMu.Lock()
+		defer g.gapsMu.Unlock()
+		unchecked.err = err
+		g.gaps = append(g.gaps, unchecked)
 	}
 	return err != nil
 }
 
-func (g *gatherer) locked(change func()) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	change()
+// tried records why a token is unfit for a use. Any failure but a refusal says nothing about the token.
+func (g *gatherer) tried(s *side, use Use, err error, refused bool) {
+	if refused || !g.failed(err, gap{system: s.system, what: "whether the token can be used as " + string(use), remote: true}) {
+		s.uses[use] = err
+	}
 }
-
-var errNoLeader = errors.New("it does not name one")
 
 // connect asks for the leader, and for a verdict on the token.
 func (s *side) connect(ctx context.Context, server server) {
 	if s.setupErr != nil || s.endpoint.hasStrays() {
 		return
 	}
-	switch s.leader, s.leaderErr = server.leader(ctx); {
-	// A task's API socket wants a token for every path.
-	case s.system == Nomad && nomad.Refused(s.leaderErr):
-		s.leaderErr = nil
-	case s.leaderErr == nil && s.leader == "":
-		s.leaderErr = errNoLeader
-	}
+	s.leader, s.leaderErr = server.Leader(ctx)
 	if s.leaderErr != nil {
 		return
 	}
@@ -141,21 +150,18 @@ func (s *side) connect(ctx context.Context, server server) {
 // No other token is ever shown to the other system.
 func (g *gatherer) explainUnknownTokens(ctx context.Context) {
 	servers := map[System]server{Consul: g.askConsul, Nomad: g.askNomad}
-	var reads []func(context.Context)
 	for system, own := range servers {
 		s, other := g.side(system), g.side(system.other())
 		if s.holder.standing != unknown {
 			continue
 		}
-		reads = append(reads, func(ctx context.Context) { s.isAccessor = s.credential.isAccessor(ctx, own) })
+		s.isAccessor = s.credential.isAccessor(ctx, own)
 		if other.answers() && other.holder.standing != aclsOff {
-			reads = append(reads, func(ctx context.Context) {
-				h, _ := servers[other.system].identify(ctx, s.credential.secret) // Without a verdict, it stays unknown.
-				s.swapped = h.standing == valid || h.standing == expired
-			})
+			h, _ := servers[other.system].identify(ctx, s.credential.secret) // Without a verdict, it stays unknown.
+			s.swapped = h.standing == valid || h.standing == expired
 		}
 	}
-	together(ctx, append(reads, g.findLocalToken)...)
+	g.findLocalToken(ctx)
 }
 
 // isAccessor compares here, because a value that is put in a URL reaches logs,

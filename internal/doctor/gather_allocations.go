@@ -9,7 +9,6 @@ import (
 	"net/url"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
@@ -19,16 +18,14 @@ import (
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad"
-	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
-	"github.com/consulhook/consulhook/widmgr"
 )
 
-var noAllocations = gap{system: Nomad, what: "the allocations", needs: "read-job", required: true}
+var noAllocations = gap{system: Nomad, what: "the allocations", needs: "read-job", ifDenied: Error}
 
 // readSelected reads the allocations that the user asked about, and what Consul has of them.
 func (g *gatherer) readSelected(ctx context.Context) {
-	if g.options.Live == (Selection{}) || !g.nomad.accepted() || g.failed(g.list(ctx), noAllocations) {
+	if g.options.Live == (Selection{}) || !g.nomad.accepted() || !g.list(ctx) {
 		return
 	}
 	stubs := where(g.stubs, g.selects)
@@ -48,50 +45,36 @@ func (g *gatherer) readSelected(ctx context.Context) {
 	g.sharers = clientsByAgent(nodes)
 	g.readServerVersion(ctx)
 	g.readACLs(ctx)
-	allocations, err := g.observe(ctx, mapped(stubs, func(stub *api.AllocationListStub) string { return stub.ID }))
-	if g.failed(err, noAllocations) {
-		return
-	}
-	g.allocations, g.selected = allocations, map[string]bool{}
-	for _, a := range allocations {
-		g.selected[a.ID] = true
-	}
+	g.selected, err = g.observe(ctx, mapped(stubs, stubID))
+	g.failed(err, noAllocations)
 }
 
-// readAgain replaces the facts of some allocations, whose IDs are sorted.
+// readAgain replaces the facts of some allocations.
 func (g *gatherer) readAgain(ctx context.Context, ids []string) {
-	if g.failed(g.list(ctx), noAllocations) {
+	if !g.list(ctx) {
 		return
 	}
-	fresh, err := g.observe(ctx, ids)
-	if g.failed(err, noAllocations) {
-		return
-	}
-	byID := map[string]*allocation{}
-	for _, a := range fresh {
-		byID[a.ID] = a
-	}
-	for i, a := range g.allocations {
-		if _, again := slices.BinarySearch(ids, a.ID); again {
-			g.allocations[i] = byID[a.ID]
+	if fresh, err := g.observe(ctx, ids); !g.failed(err, noAllocations) {
+		for _, id := range ids {
+			delete(g.selected, id)
 		}
+		maps.Copy(g.selected, fresh)
 	}
-	g.allocations, g.now = where(g.allocations, func(a *allocation) bool { return a != nil }), time.Now()
 }
 
-func (g *gatherer) list(ctx context.Context) error {
+func (g *gatherer) list(ctx context.Context) (ok bool) {
 	stubs, err := nomad.List[*api.AllocationListStub](ctx, g.askNomad.Client, "/v1/allocations")
-	if err != nil {
-		return err
+	if g.failed(err, noAllocations) {
+		return false
 	}
 	for _, stub := range stubs {
 		stub.ClientStatus = settledStatus(stub.ClientStatus, stub.TaskStates)
 	}
-	g.stubs = slices.SortedFunc(slices.Values(stubs), func(a, b *api.AllocationListStub) int {
-		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.JobID, b.JobID), cmp.Compare(a.Name, b.Name), cmp.Compare(a.CreateIndex, b.CreateIndex))
-	})
-	return nil
+	g.stubs = stubs
+	return true
 }
+
+func stubID(stub *api.AllocationListStub) string { return stub.ID }
 
 // withoutStoppedJobs drops the failed allocations of jobs that have since been stopped.
 func (g *gatherer) withoutStoppedJobs(ctx context.Context, stubs []*api.AllocationListStub) []*api.AllocationListStub {
@@ -100,23 +83,20 @@ func (g *gatherer) withoutStoppedJobs(ctx context.Context, stubs []*api.Allocati
 		return stubs
 	}
 	jobs, _ := nomad.List[api.JobListStub](ctx, g.askNomad.Client, "/v1/jobs") // Without them, no job counts as stopped.
-	stopped := map[[2]string]bool{}
-	for _, job := range jobs {
-		stopped[[2]string{job.Namespace, job.ID}] = job.Stop
-	}
+	byID := keyBy(jobs, func(job api.JobListStub) [2]string { return [2]string{job.Namespace, job.ID} })
 	return slices.DeleteFunc(stubs, func(stub *api.AllocationListStub) bool {
-		return failed(stub) && stopped[[2]string{stub.Namespace, stub.JobID}]
+		return failed(stub) && byID[[2]string{stub.Namespace, stub.JobID}].Stop
 	})
 }
 
 // observe reads Nomad, and then Consul. It fails only if Nomad does.
-func (g *gatherer) observe(ctx context.Context, ids []string) ([]*allocation, error) {
+func (g *gatherer) observe(ctx context.Context, ids []string) (map[string]*allocation, error) {
 	allocations, err := g.readAllocations(ctx, ids, g.options.Progress)
 	if err != nil {
 		return nil, err
 	}
 	for _, a := range allocations {
-		g.addClaims(a)
+		_ = g.predictLogins(a) // Without claims, its logins are left unpredicted.
 	}
 	live := where(allocations, func(a *allocation) bool { return a.live() && len(a.workloads) > 0 && g.consul.accepted() })
 	for datacenter, in := range groupBy(live, func(a *allocation) string { return a.datacenter }) {
@@ -126,36 +106,20 @@ func (g *gatherer) observe(ctx context.Context, ids []string) ([]*allocation, er
 	}
 	g.readInstances(ctx, where(live, (*allocation).hasServices))
 	g.readPermissions(ctx, allocations)
-	return allocations, nil
+	g.now = time.Now()
+	return keyBy(allocations, allocationID), nil
 }
 
-// addClaims works out what each workload would get if it logged in now.
-func (f *facts) addClaims(a *allocation) {
-	signed := where(a.workloads, func(w *workload) bool { return w.hasIdentity })
-	claims, err := widmgr.ClaimsOf(a.Allocation, mapped(signed, func(w *workload) widmgr.Handle { return w.Handle }), time.Now())
-	if err == nil {
-		for i, w := range signed {
-			w.claims = claims[i]
-		}
-		f.predictLogins(a)
-	}
-}
-
-// readAllocations returns those that still exist. progress may be nil.
+// readAllocations returns those that still exist.
 func (g *gatherer) readAllocations(ctx context.Context, ids []string, progress func(done, total int)) ([]*allocation, error) {
-	var done atomic.Int64
-	allocs, err := readEach[api.Allocation](ctx, g.askNomad.Client, "alloc", "/v1/allocation/", ids, func() {
-		if progress != nil {
-			progress(int(done.Add(1)), len(ids))
-		}
-	})
+	allocs, err := readEach[api.Allocation](ctx, g.askNomad.Client, "alloc", "/v1/allocation/", ids, progress)
 	if err != nil || len(allocs) == 0 {
 		return nil, err
 	}
 	nodes, _ := g.readyNodes(ctx, "") // readSelected reports the error.
-	byID := groupBy(nodes, func(node *api.Node) string { return node.ID })
+	byID := keyBy(nodes, func(node *api.Node) string { return node.ID })
 	allocations := mapped(allocs, func(alloc *api.Allocation) *allocation {
-		a := newAllocation(alloc, cmp.Or(cmp.Or(byID[alloc.NodeID]...), &api.Node{ID: alloc.NodeID, Name: alloc.NodeName}))
+		a := newAllocation(alloc, cmp.Or(byID[alloc.NodeID], &api.Node{ID: alloc.NodeID, Name: alloc.NodeName}))
 		a.trust, a.datacenter, a.hooked = g.trust, cmp.Or(a.agent.datacenter, g.consul.datacenter()), g.probe.isProxy() && a.NodeID == g.nomad.nodeID
 		return a
 	})
@@ -184,18 +148,21 @@ func (g *gatherer) findTokens(ctx context.Context, datacenter string, allocation
 	if !g.consul.hasACLs() {
 		return nil
 	}
-	listed, err := readIn[[]listedToken](ctx, g, datacenter, "/v1/acl/tokens")
+	client := g.askConsul.InDatacenter(datacenter)
+	tokens, err := consul.Get[[]*consulToken](ctx, client, "/v1/acl/tokens")
 	if g.failed(err, g.gapIn(datacenter, "the allocations' tokens", "acl:read")) {
 		return nil
 	}
-	var tokens []*loginToken
-	for _, token := range listed {
-		if stamp, stamped := consultoken.ParseStamp(token.Description); stamped && token.AuthMethod != "" && g.nomadMayUse(ctx, datacenter, token.AuthMethod) {
-			tokens = append(tokens, &loginToken{listedToken: token, stamp: stamp})
-		}
+	for _, token := range tokens {
+		token.stamp, _ = consultoken.ParseStamp(token.Description)
 	}
+	tokens = where(tokens, func(token *consulToken) bool { return token.stamp.RequestedBy != "" && token.AuthMethod != "" })
+	byMethod := groupBy(tokens, func(token *consulToken) string { return token.AuthMethod })
+	maps.DeleteFunc(byMethod, func(name string, _ []*consulToken) bool { return !g.nomadMayUse(ctx, client, name) })
+	tokens = slices.Concat(slices.Collect(maps.Values(byMethod))...)
+
 	here := func(a *allocation) bool { return a.datacenter == datacenter }
-	rivals, err := g.readAllocations(ctx, rivalsOf(allocations, g.stubs), nil)
+	rivals, err := g.readAllocations(ctx, rivalsOf(allocations, g.stubs), unreported)
 	if err != nil {
 		return err
 	}
@@ -204,8 +171,8 @@ func (g *gatherer) findTokens(ctx context.Context, datacenter string, allocation
 
 	// A spare token casts no doubt on a loss if it is that of an allocation which was not looked at.
 	spares := slices.Concat(slices.Collect(maps.Values(spareTokens(matched, tokens)))...)
-	owners, err := g.readAllocations(ctx, ownersOf(spares, matched, g.stubs), nil)
-	matchTokens(where(owners, here), where(tokens, (*loginToken).isSpare))
+	owners, err := g.readAllocations(ctx, ownersOf(spares, matched, g.stubs), unreported)
+	matchTokens(where(owners, here), where(tokens, (*consulToken).isSpare))
 	for lost := range spareTokens(matched, tokens) {
 		lost.doubtful = true
 	}
@@ -214,21 +181,12 @@ func (g *gatherer) findTokens(ctx context.Context, datacenter string, allocation
 
 // nomadMayUse takes any auth method, since each client names its own, but that of `consulhook exec`,
 // whose tokens are extra ones, and one that is known to trust only another Nomad's keys.
-func (g *gatherer) nomadMayUse(ctx context.Context, datacenter, name string) bool {
-	key := [2]string{datacenter, name}
-	if may, known := g.usable[key]; known {
-		return may
+func (g *gatherer) nomadMayUse(ctx context.Context, client *consul.Client, name string) bool {
+	if named := slices.Contains(slices.Collect(maps.Values(g.methodNames())), name); named || strings.HasSuffix(name, workloadauth.ExecSuffix) {
+		return named
 	}
-	named := slices.Contains(slices.Collect(maps.Values(g.methodNames())), name)
-	if g.usable[key] = named || !strings.HasSuffix(name, workloadauth.ExecSuffix); named || !g.usable[key] || len(g.trust.signs.keys) == 0 {
-		return g.usable[key]
-	}
-	stored, readErr := readIn[consulapi.ACLAuthMethod](ctx, g, datacenter, "/v1/acl/auth-method/"+name)
-	if config, err := workloadauth.ConfigOf(&stored); readErr == nil && err == nil {
-		trusted, _, err := jwks.TrustedBy(ctx, config)
-		g.usable[key] = err != nil || trusted.Overlap(g.trust.signs.keys)
-	}
-	return g.usable[key]
+	m, err := g.readMethod(ctx, client, name)
+	return err != nil || len(m.trusted) == 0 || m.trusted.Overlap(m.signs.keys)
 }
 
 // unfiltered accepts an answer that shows only what the token may read. Whether it may read what is missing is asked later.
@@ -254,7 +212,7 @@ func (g *gatherer) readInstances(ctx context.Context, allocations []*allocation)
 	}
 	byNode := groupBy(where(allocations, (*allocation).hasAgent), func(a *allocation) consulNode { return a.agent })
 	err = request.ForEach(ctx, slices.Collect(maps.Keys(byNode)), func(ctx context.Context, node consulNode) error {
-		list, err := readIn[catalog](ctx, g, node.datacenter, "/v1/catalog/node-services/"+node.name)
+		list, err := consul.Get[consulapi.CatalogNodeServiceList](ctx, g.askConsul.InDatacenter(node.datacenter), "/v1/catalog/node-services/"+node.name)
 		if !g.failed(unfiltered(err), g.gapIn(node.datacenter, "the allocations' services", "node:read and service:read")) {
 			for _, a := range byNode[node] {
 				a.catalog = &list
@@ -268,16 +226,16 @@ func (g *gatherer) readInstances(ctx context.Context, allocations []*allocation)
 func (g *gatherer) readAgentView(ctx context.Context) (*agentView, error) {
 	view := &agentView{node: consulNode{g.consul.datacenter(), g.consul.node}}
 	ofInstance := func(check *consulapi.HealthCheck) string { return check.ServiceID }
-	own, err := readIn[map[string]*consulapi.HealthCheck](ctx, g, "", "/v1/agent/checks")
+	own, err := consul.Get[map[string]*consulapi.HealthCheck](ctx, g.askConsul.Client, "/v1/agent/checks")
 	checks := mapped(slices.Sorted(maps.Keys(own)), func(id string) *consulapi.HealthCheck { return own[id] })
 	if view.own = groupBy(checks, ofInstance); len(checks) > 0 {
 		view.node.name = checks[0].Node
 	}
 	if unfiltered(err) == nil {
-		view.services, err = readIn[map[string]instance](ctx, g, "", "/v1/agent/services")
+		view.services, err = consul.Get[map[string]*consulapi.AgentService](ctx, g.askConsul.Client, "/v1/agent/services")
 	}
 	if unfiltered(err) == nil && view.node.name != "" {
-		checks, err = readIn[[]*consulapi.HealthCheck](ctx, g, "", "/v1/health/node/"+view.node.name)
+		checks, err = consul.Get[[]*consulapi.HealthCheck](ctx, g.askConsul.Client, "/v1/health/node/"+view.node.name)
 		view.listed = groupBy(checks, ofInstance)
 	}
 	return view, unfiltered(err)

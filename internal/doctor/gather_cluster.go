@@ -14,6 +14,7 @@ import (
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
@@ -42,58 +43,55 @@ func (s *signing) read(ctx context.Context, client *nomad.Client) (err error) {
 
 // readTrust reads the auth methods that Nomad logs in with.
 func (g *gatherer) readTrust(ctx context.Context) {
-	if !g.consul.hasACLs() {
+	names, byName := g.methodNames(), map[string]*method{}
+	read := func(ctx context.Context, name string) (*method, error) {
+		return g.readMethod(ctx, g.askConsul.Client, name)
+	}
+	unchecked := gap{system: Consul, what: "the auth method and its binding rules", needs: "acl:read"}
+	if !g.consul.hasACLs() || g.failed(readInto(ctx, byName, slices.Collect(maps.Values(names)), read), unchecked) {
 		return
 	}
-	byName, byKind := map[string]*method{}, map[widmgr.Kind]*method{}
-	for kind, name := range g.methodNames() {
-		byName[name] = cmp.Or(byName[name], &method{name: name, signs: g.trust.signs})
-		byKind[kind] = byName[name]
+	service, task := byName[names[widmgr.KindService]], byName[names[widmgr.KindTask]]
+	g.trust.methods = map[widmgr.Kind]*method{widmgr.KindService: service, widmgr.KindTask: task}
+	if len(g.trust.signs.keys) > 0 && (service.copiesKeys() || task.copiesKeys()) {
+		g.readKeysOfRegions(ctx)
 	}
-	methods := slices.Collect(maps.Values(byName))
-	if g.failed(request.ForEach(ctx, methods, g.readMethod), gap{system: Consul, what: "the auth method and its binding rules", needs: "acl:read"}) {
-		return
-	}
-	// Without Nomad's keys there is nothing to compare, and a method's URL is likely down with Nomad.
-	if g.trust.methods = byKind; len(g.trust.signs.keys) == 0 {
-		return
-	}
-	// The jobs are read after this, and may have the same time limit.
-	ctx, cancel := context.WithTimeout(ctx, g.options.Timeout/3)
-	defer cancel()
-	var reads []func(context.Context)
-	for _, m := range where(methods, (*method).isJWT) {
-		reads = append(reads, func(ctx context.Context) { m.trusted, m.source, m.fetchErr = jwks.TrustedBy(ctx, m.config) })
-	}
-	if slices.ContainsFunc(methods, (*method).copiesKeys) {
-		reads = append(reads, g.readKeysOfRegions)
-	}
-	together(ctx, reads...)
 }
 
-func (g *gatherer) readMethod(ctx context.Context, m *method) (err error) {
-	if m.stored, err = g.askConsul.AuthMethod(ctx, m.name); err != nil || !m.isJWT() {
-		return err
+// forKeys limits a wait for keys, since the jobs are read afterwards and may have the same time limit.
+func (g *gatherer) forKeys(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, g.options.Timeout/3)
+}
+
+func (g *gatherer) readMethod(ctx context.Context, client *consul.Client, name string) (m *method, err error) {
+	m = &method{name: name, signs: g.trust.signs}
+	if m.stored, err = client.AuthMethod(ctx, name); err != nil || !m.isJWT() {
+		return m, err
 	}
 	if m.config, err = workloadauth.ConfigOf(m.stored); err != nil {
-		return err
+		return m, err
 	}
-	rules, err := g.askConsul.BindingRules(ctx, m.name)
+	rules, err := client.BindingRules(ctx, name)
 	slices.SortFunc(rules, func(a, b *consulapi.ACLBindingRule) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
 	m.rules = bindingrule.Parse(rules...)
-	return err
+	// Without Nomad's keys there is nothing to compare, and the method's URL is likely down with Nomad.
+	if err == nil && len(m.signs.keys) > 0 {
+		ctx, cancel := g.forKeys(ctx)
+		defer cancel()
+		m.trusted, m.source, m.fetchErr = jwks.TrustedBy(ctx, m.config)
+	}
+	return m, err
 }
 
 // readKeysOfRegions is for a copy of the keys, which may serve several regions.
 func (g *gatherer) readKeysOfRegions(ctx context.Context) {
+	ctx, cancel := g.forKeys(ctx)
+	defer cancel()
 	regions, err := g.askNomad.Regions(ctx)
 	g.nomad.keysIn = map[string]jwks.Keys{}
-	g.failed(cmp.Or(err, request.ForEach(ctx, regions, func(ctx context.Context, region string) error {
+	g.failed(cmp.Or(err, readInto(ctx, g.nomad.keysIn, regions, func(ctx context.Context, region string) (jwks.Keys, error) {
 		keys, err := g.askNomad.In(region).Keys(ctx)
-		if err == nil {
-			g.locked(func() { g.nomad.keysIn[region] = keys })
-		}
-		return g.askNomad.Explain("reading the keys of region "+quoted([]string{region}), "", err)
+		return keys, g.askNomad.In(region).Explain("reading the keys", "", err)
 	})), gap{system: Nomad, what: "whether the auth method has the keys of each region", remote: true})
 }
 
@@ -103,31 +101,33 @@ func (g *gatherer) probeConsulAddress(ctx context.Context) {
 	if !g.nomad.agent.looksForConsul() || isLoopback(block.Addr) && !p.asNomad {
 		return
 	}
-	config := *consulapi.DefaultConfig()
-	config.Address, config.Scheme, config.TokenFile, config.HttpAuth = block.Addr, "http", "", nil
+	config := consulapi.DefaultConfig()
+	config.Address, config.Scheme, config.HttpAuth = block.Addr, "http", nil
+	config.Token, config.TokenFile = consul.AnonymousSecret, ""
 	if block.EnableSSL {
 		config.Scheme = "https"
 	}
+	// Like Nomad, judge the certificate by that block alone, whatever CONSUL_TLS_SERVER_NAME and CONSUL_CACERT say here.
+	config.TLSConfig.Address = net.JoinHostPort(hostOf(block.Addr), "")
 	config.TLSConfig.InsecureSkipVerify = block.VerifySSL != nil && !*block.VerifySSL
 	if file, err := os.Stat(block.CAFile); p.asNomad && err == nil && file.Mode().IsRegular() {
-		config.TLSConfig.CAPem, err = os.ReadFile(block.CAFile)
-		p.ownCA = err == nil
+		if _, err := os.ReadFile(block.CAFile); err == nil {
+			config.TLSConfig.CAFile, p.ownCA = block.CAFile, true
+		}
 	}
 	g.probe = p
-	client, err := withoutToken(config)
-	if p.err = err; err != nil {
-		p.err = settingsError{err}
+	client, err := consul.New(config, request.Retry{})
+	if err != nil {
+		// Doctor's own TLS files cannot be used.
+		p.err = consultoken.WithCause(consultoken.CauseTLS, err)
 		return
 	}
-	defer client.Close()
+	ctx = consul.WithoutToken(ctx)
 	p.ProxyInfo, p.err = consul.Get[consul.ProxyInfo](ctx, client, consul.ProxyInfoPath)
 	if p.isProxy() {
 		_, p.consulErr = client.Leader(ctx)
 	}
 }
-
-// settingsError is a failure of doctor's own TLS files.
-type settingsError struct{ error }
 
 // hostOf takes a URL or host:port. It returns "" for a Unix socket.
 func hostOf(address string) string {
@@ -163,11 +163,8 @@ func (g *gatherer) readClients(ctx context.Context) {
 		return
 	}
 	without, err := g.listReady(ctx, "", `"consul.version" not in Attributes`)
-	var all []api.NodeListStub
-	if len(without) > 0 {
-		all, err = g.listReady(ctx, "")
-	}
-	if g.failed(err, gap{system: Nomad, what: "whether each client has found Consul, and each client's proxy", needs: "node:read"}) {
+	all, allErr := g.listReady(ctx, "")
+	if g.failed(cmp.Or(err, allErr), gap{system: Nomad, what: "whether each client has found Consul, and each client's proxy", needs: "node:read"}) {
 		return
 	}
 	if n.withoutConsul, n.readyClients = without, len(all); !g.consul.hasACLs() {
@@ -175,10 +172,7 @@ func (g *gatherer) readClients(ctx context.Context) {
 	}
 	nodes, err := fleet.List(ctx, g.askConsul.Client, g.askNomad.Client)
 	g.failed(err, gap{system: Consul, what: "each client's proxy", needs: "acl:read, node:read and service:read", remote: true, slow: true})
-	g.proxies = map[string]fleet.Node{}
-	for _, node := range nodes {
-		g.proxies[node.ID] = node
-	}
+	g.proxies = keyBy(nodes, func(node fleet.Node) string { return node.ID })
 }
 
 // readLeftovers counts the tokens without asking whether they are dead: reap needs a grace period for that.
@@ -206,30 +200,23 @@ func (g *gatherer) readLeftovers(ctx context.Context) {
 	_ = request.Sleep(ctx, secondLookAfter) // If time is up, the next read reports that.
 	again, err := g.askConsul.Instances(ctx)
 	g.failed(err, unchecked)
-	g.leftovers.stale = where(again, func(i consul.Instance) bool { return stale[i.AllocID] && i.Node != "" })
+	ended := groupBy(stale, func(i consul.Instance) string { return i.AllocID })
+	g.leftovers.stale = where(again, func(i consul.Instance) bool { return ended[i.AllocID] != nil && i.Node != "" })
 }
 
-// withoutAllocation returns the IDs of those selected allocations that have ended, and yet have an instance.
-func (g *gatherer) withoutAllocation(ctx context.Context, instances []consul.Instance) (map[string]bool, error) {
+// withoutAllocation returns the instances of those selected allocations that have ended.
+func (g *gatherer) withoutAllocation(ctx context.Context, instances []consul.Instance) ([]consul.Instance, error) {
 	stubs, err := nomad.List[*api.AllocationListStub](ctx, g.askNomad.Client, "/v1/allocations")
-	if err != nil {
-		return nil, err
-	}
-	byID, ended := map[string]*api.AllocationListStub{}, map[string]bool{}
-	for _, stub := range stubs {
-		byID[stub.ID] = stub
-	}
-	var unlisted []consul.Instance
-	for _, i := range instances {
-		switch stub := byID[i.AllocID]; {
-		case stub == nil && g.selects(&api.AllocationListStub{ID: i.AllocID}):
-			unlisted = append(unlisted, i)
-		case stub != nil && g.selects(stub) && nomad.HasEnded(stub.ClientStatus, stub.TaskStates):
-			ended[i.AllocID] = true
-		}
-	}
-	if len(unlisted) == 0 {
-		return ended, nil
+	byID := keyBy(stubs, stubID)
+	ended := where(instances, func(i consul.Instance) bool {
+		stub := byID[i.AllocID]
+		return stub != nil && g.selects(stub) && nomad.HasEnded(stub.ClientStatus, stub.TaskStates)
+	})
+	unlisted := where(instances, func(i consul.Instance) bool {
+		return byID[i.AllocID] == nil && g.selects(&api.AllocationListStub{ID: i.AllocID})
+	})
+	if err != nil || len(unlisted) == 0 {
+		return ended, err
 	}
 	// An unlisted allocation was purged, unless it is hidden from the token or is another Nomad's.
 	if _, err := g.askNomad.CheckFullView(ctx); err != nil {
@@ -237,10 +224,5 @@ func (g *gatherer) withoutAllocation(ctx context.Context, instances []consul.Ins
 	}
 	nodes, err := g.readyNodes(ctx, "")
 	ours := clientsByAgent(nodes)
-	for _, i := range unlisted {
-		if len(ours[consulNode{i.Datacenter, i.Node}]) > 0 {
-			ended[i.AllocID] = true
-		}
-	}
-	return ended, err
+	return append(ended, where(unlisted, func(i consul.Instance) bool { return ours[consulNode{i.Datacenter, i.Node}] != nil })...), err
 }

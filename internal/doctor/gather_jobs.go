@@ -7,7 +7,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/hashicorp/nomad/api"
 
@@ -47,6 +46,7 @@ func (g *gatherer) readJobs(ctx context.Context) {
 				j.err, j.groups = cmp.Or(j.err, err), append(j.groups, a)
 			}
 		}
+		j.tooCostly = result.Budget.Spend(0, 0) != nil
 		g.readPermissions(ctx, j.groups)
 	}
 }
@@ -89,12 +89,9 @@ func (g *gatherer) place(ctx context.Context, j *job, result *jobplan.Result, sa
 	if g.failed(err, gap{system: Nomad, what: "the nodes that could run the job, and the names that they give", needs: "node:read"}) {
 		return only, nil
 	}
-	budget := &result.Budget
-	spent := func() bool {
-		j.tooCostly = budget.Spend(0, 0) != nil
-		return j.tooCostly
-	}
-	if nodes = sample.Candidates(nodes, budget); spent() {
+	budget := &result.Budget // Once it has run out, even spending nothing fails.
+	nodes = sample.Candidates(nodes, budget)
+	if budget.Spend(0, 0) != nil {
 		return only, nil
 	}
 	if !byNode || len(nodes) == 0 {
@@ -110,16 +107,17 @@ func (g *gatherer) place(ctx context.Context, j *job, result *jobplan.Result, sa
 			}
 		case !planned[names]:
 			if len(placements) > 0 {
-				_ = group.SpendOnChecks(budget) // The budget remembers that it ran out.
+				_ = group.SpendOnChecks(budget) // That is asked below.
 			}
 			planned[names], placements = true, append(placements, group)
 		}
-		if spent() {
+		if budget.Spend(0, 0) != nil {
 			return only, nodes
 		}
 	}
 	for _, text := range slices.Sorted(maps.Keys(refusedOn)) {
-		j.refusals = append(j.refusals, refusal{text, refusedOn[text], len(nodes)})
+		on := refusedOn[text]
+		j.refusals = append(j.refusals, fmt.Sprintf("on %d of the %s that could run it (%s): %s", len(on), count(len(nodes), "node"), firstFew(on), text))
 	}
 	return placements, nodes
 }
@@ -130,25 +128,17 @@ func (f *facts) plannedGroup(t trust, result jobplan.Result, group jobplan.Group
 	alloc, spec := *group.Alloc, *group.Alloc.Job
 	alloc.Job, spec.Region = &spec, new(cmp.Or(t.signs.region, *spec.Region))
 	a := &allocation{
-		Allocation: &alloc, planned: true, node: result.Node, group: group.Spec(), trust: t, warnings: group.Warnings,
+		Allocation: &alloc, planned: true, group: group.Spec(), trust: t, warnings: group.Warnings,
 		datacenter: f.consul.datacenter(), nomadVersion: cmp.Or(result.Node.Attributes["nomad.version"], f.nomad.version),
-	}
-	claims, err := widmgr.ClaimsOf(&alloc, mapped(group.Logins, func(login hooks.Login) widmgr.Handle { return login.Handle }), time.Now())
-	if err != nil {
-		return a, err
 	}
 	for i, implicit := range result.Implicit(group) {
 		w := a.addWorkload(group.Logins[i])
-		w.implicit, w.hasIdentity, w.claims = implicit, !implicit || !t.signs.lacksDefault(w.Kind), claims[i]
+		w.implicit, w.hasIdentity = implicit, !implicit || !t.signs.lacksDefault(w.Kind)
 	}
 	a.addTasks(group.Templates())
 	for _, task := range a.tasks {
-		byDefault := jobplan.GetsDefaultIdentity(a.group, task.Task, f.serverVersionFor(a)) && !t.signs.lacksDefault(widmgr.KindTask)
-		task.hasIdentity = byDefault || task.own != nil && !task.own.implicit
-		if task.own != nil {
-			task.own.hasIdentity = task.hasIdentity
-		}
+		byDefault := jobplan.GetsDefaultIdentity(a.group, task.spec, f.serverVersionFor(a)) && !t.signs.lacksDefault(widmgr.KindTask)
+		task.hasIdentity = byDefault || task.Identity != "" && !task.implicit
 	}
-	f.predictLogins(a)
-	return a, nil
+	return a, f.predictLogins(a)
 }

@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -26,8 +27,8 @@ var nomadSchemes = regexp.MustCompile(`(?i)^(https?|unix)://`)
 
 func (g *gatherer) setUpNomad() {
 	n, config := &g.nomad, api.DefaultConfig()
-	n.system, n.credential = Nomad, g.credentialIn("NOMAD_TOKEN").withLookupFile(g.options.NomadLookupFile, g.hidden)
-	n.endpoint, config.SecretID = endpoint{config.Address, nomadAddressVariable, g.env[nomadAddressVariable]}, n.credential.sendable()
+	n.system, n.credential = Nomad, g.credentialIn("NOMAD_TOKEN").withLookupFile(g.options.NomadLookupFile, &g.hidden)
+	n.endpoint, config.SecretID = endpoint{config.Address, nomadAddressVariable, g.env[nomadAddressVariable]}, n.credential.secret.Reveal()
 	n.setupErr = errors.New("the address must begin with http://, https:// or unix://")
 	if nomadSchemes.MatchString(config.Address) {
 		g.askNomad.Client, n.setupErr = nomad.New(config, request.Retry{})
@@ -69,15 +70,15 @@ func (g *gatherer) readNomadAgent(ctx context.Context) {
 		signs.guardedAt = strings.TrimSuffix(n.endpoint.url, "/")
 	}
 	if block := n.agent.consul(); block.Name != "" && n.agent.Server.Enabled && signs.region == n.agent.Region {
-		signs.defaults = map[widmgr.Kind]*defaultIdentity{widmgr.KindService: block.ServiceIdentity, widmgr.KindTask: block.TaskIdentity}
+		signs.defaults = map[widmgr.Kind]*api.WorkloadIdentity{widmgr.KindService: block.ServiceIdentity, widmgr.KindTask: block.TaskIdentity}
 	}
 	g.probeConsulAddress(ctx)
 }
 
-// readServerVersion finds the version that decides which default identities a job gets.
+// readServerVersion finds the version that decides which default identities a job gets, unless the agent is one of those servers.
 func (g *gatherer) readServerVersion(ctx context.Context) {
 	n := &g.nomad
-	if n.serverVersion = n.version; !n.accepted() || g.trust.signs.defaults != nil {
+	if !n.accepted() || g.trust.signs.defaults != nil {
 		return
 	}
 	servers, err := getFrom[api.ServerMembers](ctx, g.askNomad.Client, "/v1/agent/members")
@@ -94,7 +95,8 @@ func (g *gatherer) readNomadAccess(ctx context.Context) {
 	n := &g.nomad
 	if n.accepted() && slices.Contains(g.options.Uses, UseReaper) {
 		_, err := g.askNomad.CheckFullView(ctx)
-		n.uses = map[Use]error{UseReaper: err}
+		n.uses = map[Use]error{}
+		g.tried(&n.side, UseReaper, err, nomad.Refused(err))
 	}
 	if !n.hasACLs() {
 		return
@@ -137,35 +139,45 @@ func (g *gatherer) readyNodes(ctx context.Context, region string) ([]*api.Node, 
 	if err != nil {
 		return nil, err
 	}
-	nodes, err := readEach[api.Node](ctx, g.askNomad.In(region), "node", "/v1/node/", mapped(stubs, func(stub api.NodeListStub) string { return stub.ID }), func() {})
+	nodes, err := readEach[api.Node](ctx, g.askNomad.In(region), "node", "/v1/node/", mapped(stubs, func(stub api.NodeListStub) string { return stub.ID }), unreported)
 	if err == nil {
 		g.nodes[region] = nodes
 	}
 	return nodes, err
 }
 
-// readEach reads objects by their IDs, in order, and leaves out those that are gone.
-func readEach[T any](ctx context.Context, client *nomad.Client, thing, path string, ids []string, step func()) ([]*T, error) {
-	read, places := make([]*T, len(ids)), make([]int, len(ids))
-	for i := range places {
-		places[i] = i
-	}
-	err := request.ForEach(ctx, places, func(ctx context.Context, i int) (err error) {
-		defer step()
-		read[i], err = nomad.Get[*T](ctx, client, path+url.PathEscape(ids[i]), api.QueryOptions{Namespace: api.AllNamespacesNamespace})
+// readEach reads objects by their IDs, in order, and leaves out those that are gone. It reports its progress after each.
+func readEach[T any](ctx context.Context, client *nomad.Client, thing, path string, ids []string, progress func(done, total int)) ([]*T, error) {
+	var done atomic.Int64
+	byID := map[string]*T{}
+	err := readInto(ctx, byID, ids, func(ctx context.Context, id string) (*T, error) {
+		one, err := nomad.Get[*T](ctx, client, path+url.PathEscape(id), api.QueryOptions{Namespace: api.AllNamespacesNamespace})
+		progress(int(done.Add(1)), len(ids))
 		if nomad.NotFound(err, thing) {
-			return nil
+			return nil, nil
 		}
-		return err
+		return one, err
 	})
-	return where(read, func(one *T) bool { return one != nil }), err
+	return where(mapped(ids, func(id string) *T { return byID[id] }), isSet), err
 }
+
+func unreported(int, int) {}
 
 type nomadServer struct{ *nomad.Client }
 
-// leader reads stale, since Nomad otherwise holds the request while it has none.
-func (n nomadServer) leader(ctx context.Context) (string, error) {
-	return nomad.Get[string](ctx, n.Client, "/v1/status/leader", api.QueryOptions{AllowStale: true})
+var errNoLeader = consultoken.WithCause(consultoken.CauseNoLeader, errors.New("the agent does not name one"))
+
+// Leader reads stale, since Nomad otherwise holds the request while it has none.
+func (n nomadServer) Leader(ctx context.Context) (string, error) {
+	leader, err := nomad.Get[string](ctx, n.Client, "/v1/status/leader", api.QueryOptions{AllowStale: true})
+	switch {
+	// A task's API socket wants a token for every path.
+	case nomad.Refused(err):
+		return "", nil
+	case err == nil && leader == "":
+		return "", errNoLeader
+	}
+	return leader, err
 }
 
 func (n nomadServer) isOther(ctx context.Context) bool {
@@ -174,9 +186,6 @@ func (n nomadServer) isOther(ctx context.Context) bool {
 }
 
 func (n nomadServer) identify(ctx context.Context, secret redact.Secret) (holder, error) {
-	if unsendable(secret) {
-		return holder{standing: unknown}, nil
-	}
 	token, err := nomad.Get[api.ACLToken](ctx, n.Client, "/v1/acl/token/self", api.QueryOptions{AuthToken: secret.Reveal()})
 	switch {
 	case nomad.ACLsOff(token, err):

@@ -3,77 +3,27 @@ package doctor
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"strings"
 
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
-	"github.com/consulhook/consulhook/internal/request"
+	"github.com/consulhook/consulhook/internal/redact"
 )
 
 // readACLs lists the roles and policies, which decide whether a login gets anything.
 func (g *gatherer) readACLs(ctx context.Context) {
-	g.acls = acls{rules: map[string]string{}, allowed: map[question]bool{}, keys: map[[2]string][]string{}}
+	g.acls = acls{rules: map[string]string{}, allowed: map[question]bool{}}
 	if g.trust.methods == nil {
 		return
 	}
-	objects := map[api.BindingRuleBindType]map[string]aclObject{}
-	for kind, path := range map[api.BindingRuleBindType]string{api.BindingRuleBindTypeRole: "/v1/acl/roles", api.BindingRuleBindTypePolicy: "/v1/acl/policies"} {
-		list, err := readIn[[]aclObject](ctx, g, "", path)
-		if g.failed(err, gap{system: Consul, what: "what each login would get", needs: "acl:read"}) {
-			return
-		}
-		objects[kind] = map[string]aclObject{}
-		for _, object := range list {
-			objects[kind][strings.ToLower(object.Name)] = object
-		}
-	}
-	g.acls.objects = objects
-}
-
-// wishes are the reads that the checks of some allocations need.
-type wishes struct {
-	questions map[question]bool
-	policies  map[string]bool
-	// keys are those that templates wait for, each with its datacenter.
-	keys map[[2]string]bool
-}
-
-func (w wishes) ask(who caller, datacenter string, wanted ...jobtemplate.Need) {
-	for _, need := range wanted {
-		w.questions[questionOf(who, datacenter, need)] = true
-	}
-}
-
-func (w wishes) addWorkload(known acls, of *workload) {
-	for _, token := range where([]*workloadToken{of.held(), of.login.token}, func(token *workloadToken) bool { return token != nil }) {
-		w.questions[defaultAllow] = true
-		for _, policy := range known.policiesOf(token.grants) {
-			w.policies[policy.ID] = true
-		}
-		for _, upstream := range of.upstreamsLeaving(token) {
-			w.ask(anonymousToken, upstream.Datacenter, upstreamNeeds(upstream)...)
-		}
-	}
-	if id := of.missingInstance(); id != "" {
-		w.ask(ownToken, of.alloc.agent.datacenter, of.needsToSee(id)...)
-	}
-}
-
-func (w wishes) addTask(t *task) {
-	for _, read := range t.templates.Reads {
-		switch {
-		case !t.hasIdentity:
-			w.ask(noToken, read.Datacenter, needsOf(read)...)
-		case t.token().leaves(read.Datacenter):
-			w.ask(anonymousToken, read.Datacenter, read.Needs...)
-		}
-		if datacenter := cmp.Or(read.Datacenter, t.alloc.datacenter); read.AwaitsKey && consul.FitsInURL(read.Needs[0].Name) {
-			w.ask(ownToken, datacenter, read.Needs[0])
-			w.keys[[2]string{datacenter, read.Needs[0].Name}] = true
+	roles, rolesErr := consul.Get[[]aclObject](ctx, g.askConsul.Client, "/v1/acl/roles")
+	policies, err := consul.Get[[]aclObject](ctx, g.askConsul.Client, "/v1/acl/policies")
+	if !g.failed(cmp.Or(rolesErr, err), gap{system: Consul, what: "what each login would get", needs: "acl:read"}) {
+		name := func(object aclObject) string { return strings.ToLower(object.Name) }
+		g.acls.objects = map[api.BindingRuleBindType]map[string]aclObject{
+			api.BindingRuleBindTypeRole: keyBy(roles, name), api.BindingRuleBindTypePolicy: keyBy(policies, name),
 		}
 	}
 }
@@ -83,52 +33,63 @@ func (g *gatherer) readPermissions(ctx context.Context, allocations []*allocatio
 	if !g.consul.answers() {
 		return
 	}
-	w := wishes{map[question]bool{}, map[string]bool{}, map[[2]string]bool{}}
+	var asked, keys []question
+	var policies []string
 	for _, a := range allocations {
-		for _, workload := range a.workloads {
-			w.addWorkload(g.acls, workload)
+		for _, w := range a.workloads {
+			for _, token := range where([]*workloadToken{w.held(), w.login.token}, isSet) {
+				asked = append(asked, defaultAllow)
+				policies = append(policies, mapped(g.acls.policiesOf(token.grants), func(policy aclObject) string { return policy.ID })...)
+			}
+			asked = append(asked, w.questions()...)
 		}
 		for _, t := range a.tasks {
-			w.addTask(t)
+			asked, keys = append(asked, t.questions()...), append(keys, t.awaitedKeys()...)
 		}
 	}
-	for asked, questions := range groupBy(missingFrom(g.acls.allowed, w.questions), func(q question) question { return question{q.caller, q.datacenter, consul.Permission{}} }) {
-		g.failed(g.authorize(ctx, asked.caller, asked.datacenter, questions), g.gapIn(asked.datacenter, "what a request is allowed", ""))
+	for who, questions := range groupBy(missingFrom(g.acls.allowed, append(asked, keys...)), func(q question) asker { return q.asker }) {
+		g.failed(g.authorize(ctx, who, questions), g.gapIn(who.datacenter, "what a request is allowed", ""))
 	}
-	g.failed(request.ForEach(ctx, missingFrom(g.acls.rules, w.policies), func(ctx context.Context, id string) error {
-		policy, err := readIn[api.ACLPolicy](ctx, g, "", "/v1/acl/policy/"+id)
-		if err == nil {
-			g.locked(func() { g.acls.rules[id] = policy.Rules })
-		}
-		return err
-	}), gap{system: Consul, what: "what the workloads' tokens are allowed", needs: "acl:read"})
-	g.failed(request.ForEach(ctx, slices.Collect(maps.Keys(w.keys)), g.readKeyNames), gap{system: Consul, what: "whether the keys that templates wait for exist", needs: "key:read", remote: true})
+	g.failed(readInto(ctx, g.acls.rules, policies, g.readPolicy), gap{system: Consul, what: "what the workloads' tokens are allowed", needs: "acl:read"})
+	g.acls.keyExists = map[question]*bool{}
+	g.failed(readInto(ctx, g.acls.keyExists, keys, g.findKey), gap{system: Consul, what: "whether the keys that templates wait for exist", needs: "key:read", remote: true})
 }
 
-func missingFrom[K comparable, V any](known map[K]V, wanted map[K]bool) []K {
-	return slices.DeleteFunc(slices.Collect(maps.Keys(wanted)), func(key K) bool {
-		_, found := known[key]
-		return found
-	})
+// questions are those that [checkUpstreams] and [checkInstances] need answered.
+func (w *workload) questions() (asked []question) {
+	for _, upstream := range w.remoteUpstreams() {
+		asked = append(asked, anonymousToken.asks(upstream.Datacenter, upstream.Needs...)...)
+	}
+	if id := find(w.instances(), func(id string) bool { return !w.listed(id) }); id != "" {
+		asked = append(asked, w.maySee(id)...)
+	}
+	return asked
+}
+
+// questions are about the reads that do not carry a token of the task's own.
+func (t *task) questions() (asked []question) {
+	for _, read := range t.templates.Reads {
+		if !t.hasIdentity {
+			asked = append(asked, noToken.asks(read.Datacenter, needsOf(read)...)...)
+		} else if t.held().leaves(read.Datacenter) {
+			asked = append(asked, anonymousToken.asks(read.Datacenter, read.Needs...)...)
+		}
+	}
+	return asked
 }
 
 // authorize asks Consul the questions of one caller in one datacenter.
-func (g *gatherer) authorize(ctx context.Context, who caller, datacenter string, questions []question) error {
-	config, connect := g.consulConfig, newClient
-	switch config.Datacenter = datacenter; who {
+func (g *gatherer) authorize(ctx context.Context, who asker, questions []question) (err error) {
+	client := g.askConsul.InDatacenter(who.datacenter)
+	switch who.caller {
 	case noToken:
-		connect = withoutToken
+		ctx = consul.WithoutToken(ctx)
 	case anonymousToken:
-		config.Token = consul.AnonymousSecret
+		client = client.As(redact.NewSecret(consul.AnonymousSecret))
 	}
-	client, err := connect(config)
-	if err != nil {
-		return err
-	}
-	defer client.Close()
 	const mostAtOnce = 64
 	for some := range slices.Chunk(questions, mostAtOnce) {
-		allowed := consul.Permissions(mapped(some, func(q question) consul.Permission { return q.Permission }))
+		allowed := consul.Permissions(mapped(some, question.permission))
 		if g.consul.holder.standing != aclsOff {
 			allowed, _, err = client.Authorize(ctx, allowed...)
 		}
@@ -137,25 +98,33 @@ func (g *gatherer) authorize(ctx context.Context, who caller, datacenter string,
 			return err
 		}
 		for _, q := range some {
-			g.acls.allowed[q] = slices.Contains(allowed, q.Permission)
+			g.acls.allowed[q] = slices.Contains(allowed, q.permission())
 		}
 	}
 	return nil
 }
 
-// readKeyNames asks for the names of keys only, never for a value.
-func (g *gatherer) readKeyNames(ctx context.Context, key [2]string) error {
-	datacenter, name := key[0], key[1]
-	if !g.acls.allowed[question{ownToken, datacenter, needs("key", name, "read")}] {
-		return nil
+// readPolicy gives no rules for a policy that was deleted since it was listed.
+func (g *gatherer) readPolicy(ctx context.Context, id string) (rules string, err error) {
+	policy, err := consul.Get[api.ACLPolicy](ctx, g.askConsul.Client, "/v1/acl/policy/"+id)
+	// Consul words a missing policy as it does an unknown token, and only the latter fails a list too.
+	if isUnknownToken(err) {
+		_, err = consul.Get[[]aclObject](ctx, g.askConsul.Client, "/v1/acl/policies")
 	}
-	names, err := consul.Read(ctx, g.askConsul.Client, func(client *api.Client, options *api.QueryOptions) ([]string, *api.QueryMeta, error) {
-		options.Datacenter = datacenter
-		return client.KV().Keys(name, "/", options)
+	return policy.Rules, err
+}
+
+// findKey asks for the names of keys only, never for a value. It returns nil if doctor's token cannot tell.
+func (g *gatherer) findKey(ctx context.Context, key question) (exists *bool, err error) {
+	if !g.acls.allowed[key] || !consul.FitsInURL(key.Name) {
+		return nil, nil
+	}
+	names, err := consul.Read(ctx, g.askConsul.InDatacenter(key.datacenter), func(client *api.Client, options *api.QueryOptions) ([]string, *api.QueryMeta, error) {
+		return client.KV().Keys(key.Name, "/", options)
 	})
 	// A list that leaves keys out proves only what it holds.
-	if err == nil || slices.Contains(names, name) {
-		g.locked(func() { g.acls.keys[key] = names })
+	if found := slices.Contains(names, key.Name) || key.Prefix && len(names) > 0; found || err == nil {
+		exists = &found
 	}
-	return unfiltered(err)
+	return exists, unfiltered(err)
 }

@@ -84,19 +84,26 @@ const (
 	anonymousToken
 )
 
-type question struct {
+// asker is a caller in a datacenter, which is empty for the agent's own.
+type asker struct {
 	caller
-	// datacenter is empty for the agent's own.
 	datacenter string
-	consul.Permission
 }
 
-func questionOf(who caller, datacenter string, need jobtemplate.Need) question {
-	return question{who, datacenter, needs(need.Resource, need.Name, need.Access)}
+// question asks whether a need is allowed.
+type question struct {
+	asker
+	jobtemplate.Need
+}
+
+func (q question) permission() consul.Permission { return needs(q.Resource, q.Name, q.Access) }
+
+func (who caller) asks(datacenter string, wanted ...jobtemplate.Need) []question {
+	return mapped(wanted, func(need jobtemplate.Need) question { return question{asker{who, datacenter}, need} })
 }
 
 // defaultAllow has the answer yes only under a default policy of "allow".
-var defaultAllow = question{anonymousToken, "", needs("key", everyName, "write")}
+var defaultAllow = question{asker{caller: anonymousToken}, jobtemplate.Need{Resource: "key", Access: "write"}}
 
 // acls is what was read of Consul's ACLs and keys.
 type acls struct {
@@ -105,8 +112,8 @@ type acls struct {
 	// rules holds the text of policies by their IDs.
 	rules   map[string]string
 	allowed map[question]bool
-	// keys holds the names that begin with a name, by its datacenter and that name.
-	keys map[[2]string][]string
+	// keyExists is for the keys that templates wait for. It has nil for one that doctor's token cannot see.
+	keyExists map[question]*bool
 }
 
 func (a acls) object(kind api.BindingRuleBindType, name string) aclObject {
@@ -115,7 +122,7 @@ func (a acls) object(kind api.BindingRuleBindType, name string) aclObject {
 
 // may reports whether a caller has all that a read needs. What could not be asked counts as denied.
 func (a acls) may(who caller, datacenter string, wanted []jobtemplate.Need) bool {
-	return len(wanted) > 0 && !slices.ContainsFunc(wanted, func(need jobtemplate.Need) bool { return !a.allowed[questionOf(who, datacenter, need)] })
+	return len(wanted) > 0 && !slices.ContainsFunc(who.asks(datacenter, wanted...), func(q question) bool { return !a.allowed[q] })
 }
 
 func (a acls) withRoles(token grants) []grants {

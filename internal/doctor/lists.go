@@ -65,6 +65,15 @@ func labelled[T any](label string, items []T, name func(T) string) string {
 
 func distinct(texts []string) []string { return slices.Compact(slices.Sorted(slices.Values(texts))) }
 
+// unique keeps the first of equal items, and their order.
+func unique[T comparable](items []T) []T {
+	seen := map[T]bool{}
+	return slices.DeleteFunc(items, func(item T) (repeated bool) {
+		repeated, seen[item] = seen[item], true
+		return repeated
+	})
+}
+
 func mapped[T, U any](items []T, convert func(T) U) []U {
 	converted := make([]U, len(items))
 	for i, item := range items {
@@ -76,6 +85,8 @@ func mapped[T, U any](items []T, convert func(T) U) []U {
 func where[T any](items []T, keep func(T) bool) []T {
 	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return !keep(item) })
 }
+
+func isSet[T any](pointer *T) bool { return pointer != nil }
 
 // find returns the first item that fits, or else zero.
 func find[T any](items []T, fits func(T) bool) (found T) {
@@ -91,4 +102,13 @@ func groupBy[T any, K comparable](items []T, key func(T) K) map[K][]T {
 		groups[key(item)] = append(groups[key(item)], item)
 	}
 	return groups
+}
+
+// keyBy is for items whose keys differ.
+func keyBy[T any, K comparable](items []T, key func(T) K) map[K]T {
+	byKey := make(map[K]T, len(items))
+	for _, item := range items {
+		byKey[key(item)] = item
+	}
+	return byKey
 }

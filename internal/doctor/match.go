@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -18,18 +17,25 @@ import (
 // an allocation logs in after its client has received it, and before anything
 // else happens to its tasks.
 
-// loginToken is a token that a login gave.
-type loginToken struct {
-	listedToken
+// consulToken is a token as Consul lists it, less the secret that newer Consul includes.
+type consulToken struct {
+	AccessorID, AuthMethod, Description string
+	CreateTime                          time.Time
+	CreateIndex                         uint64
+	ExpirationTime                      *time.Time
+	grants
+	// stamp is from its description. claimed is set once a workload has it.
 	stamp   consultoken.Stamp
 	claimed bool
 }
 
-// isSpare reports a token of stock Nomad that no workload has claimed.
-func (t *loginToken) isSpare() bool { return !t.claimed && t.stamp.AllocID == "" }
+func (t *consulToken) name() string { return t.stamp.RequestedBy }
 
-func (t *loginToken) isForService() bool {
-	return strings.HasPrefix(t.stamp.RequestedBy, consultoken.Key{Service: true}.RequestedBy())
+// isSpare reports a token of stock Nomad that no workload has claimed.
+func (t *consulToken) isSpare() bool { return !t.claimed && t.stamp.AllocID == "" }
+
+func (t *consulToken) isForService() bool {
+	return strings.HasPrefix(t.name(), consultoken.Key{Service: true}.RequestedBy())
 }
 
 // window is when an allocation made its logins. The end is zero while it is still to come.
@@ -79,57 +85,48 @@ type loss struct {
 	doubtful bool
 }
 
-// claim is a workload that looks for its token among those of stock Nomad.
-type claim struct {
-	*workload
-	window
+// fits reports whether a token of stock Nomad may be one that the allocation got at that time.
+func (t *consulToken) fits(a *allocation, during window, skew time.Duration) bool {
+	return during.holds(t.CreateTime, skew) && (t.stamp.NodeID == "" || t.stamp.NodeID == a.NodeID)
 }
 
-func (c claim) fits(token *loginToken, skew time.Duration) bool {
-	return c.holds(token.CreateTime, skew) && (token.stamp.NodeID == "" || token.stamp.NodeID == c.alloc.NodeID)
+func (w *workload) fits(token *consulToken, skew time.Duration) bool {
+	return token.fits(w.alloc, w.alloc.logins, skew)
 }
 
 // matchTokens gives each workload its token or its loss. The tokens are those of one datacenter.
-func matchTokens(allocations []*allocation, tokens []*loginToken) {
-	stamped, stock, hookedNodes := map[string][]*loginToken{}, map[string][]*loginToken{}, map[string]bool{}
-	slices.SortFunc(tokens, func(a, b *loginToken) int { return a.CreateTime.Compare(b.CreateTime) })
-	for _, token := range tokens {
-		if id := token.stamp.AllocID; id != "" {
-			stamped[id] = append(stamped[id], token)
-			// A task's token may be one that `consulhook exec` got, on stock Nomad.
-			hookedNodes[token.stamp.NodeID] = hookedNodes[token.stamp.NodeID] || token.isForService()
-		} else {
-			stock[token.stamp.RequestedBy] = append(stock[token.stamp.RequestedBy], token)
-		}
-	}
-	claims := map[string][]claim{}
+func matchTokens(allocations []*allocation, tokens []*consulToken) {
+	slices.SortFunc(tokens, func(a, b *consulToken) int { return a.CreateTime.Compare(b.CreateTime) })
+	byAlloc := groupBy(tokens, func(token *consulToken) string { return token.stamp.AllocID })
+	// A task's token may be one that `consulhook exec` got, on stock Nomad.
+	fromHook := where(tokens, func(token *consulToken) bool { return token.stamp.AllocID != "" && token.isForService() })
+	hookedNodes := groupBy(fromHook, func(token *consulToken) string { return token.stamp.NodeID })
+	var unstamped []*workload
 	for _, a := range allocations {
-		a.hooked = a.hooked || hookedNodes[a.NodeID]
-		during := loginWindow(a.CreateTime, a.TaskStates)
+		a.hooked = a.hooked || hookedNodes[a.NodeID] != nil
 		for _, w := range a.workloads {
-			switch name := w.Key().RequestedBy(); {
-			case !w.hasIdentity || w.takeStamped(stamped[a.ID]):
+			switch {
+			case !w.hasIdentity || w.takeStamped(byAlloc[a.ID]):
 			case !w.added:
-				claims[name] = append(claims[name], claim{w, during})
+				unstamped = append(unstamped, w)
 			// Stock Nomad makes no login for a service that is added in place.
-			case a.hooked && len(stamped[a.ID]) > 0:
+			case a.hooked && len(byAlloc[a.ID]) > 0:
 				w.loss = &loss{count: 1, among: []*workload{w}}
 			}
 		}
 	}
-	for name, rivals := range claims {
+	stock := groupBy(byAlloc[""], (*consulToken).name)
+	for name, rivals := range groupBy(unstamped, func(w *workload) string { return w.Key().RequestedBy() }) {
 		matchByTime(rivals, stock[name])
 	}
-	for _, name := range slices.Sorted(maps.Keys(claims)) {
-		for _, c := range claims[name] {
-			c.takeOtherName(tokens)
-		}
+	for _, w := range unstamped {
+		w.takeOtherName(tokens)
 	}
 }
 
-func (w *workload) takeStamped(tokens []*loginToken) bool {
+func (w *workload) takeStamped(tokens []*consulToken) bool {
 	for _, token := range tokens {
-		if token.stamp.RequestedBy == w.Key().RequestedBy() && cmp.Or(token.stamp.Identity, w.Identity) == w.Identity {
+		if token.name() == w.Key().RequestedBy() && cmp.Or(token.stamp.Identity, w.Identity) == w.Identity {
 			w.token, w.oldest, w.grantsSure = token, cmp.Or(w.oldest, token), true
 		}
 	}
@@ -138,59 +135,57 @@ func (w *workload) takeStamped(tokens []*loginToken) bool {
 
 // matchByTime shares out the tokens of one name, which are sorted by time. It
 // supposes the smallest difference between the clocks that explains the most tokens.
-func matchByTime(claims []claim, tokens []*loginToken) {
-	slices.SortStableFunc(claims, func(a, b claim) int { return a.end.Compare(b.end) })
-	var owners map[*loginToken]claim
+func matchByTime(workloads []*workload, tokens []*consulToken) {
+	slices.SortStableFunc(workloads, func(a, b *workload) int { return a.alloc.logins.end.Compare(b.alloc.logins.end) })
+	var owners map[*consulToken]*workload
 	var skew time.Duration
 	for _, tried := range skews {
-		if found := shareOut(claims, tokens, tried); len(found) > len(owners) {
+		if found := shareOut(workloads, tokens, tried); len(found) > len(owners) {
 			owners, skew = found, tried
 		}
-		if len(owners) == min(len(claims), len(tokens)) {
+		if len(owners) == min(len(workloads), len(tokens)) {
 			break
 		}
 	}
-	granted := map[*loginToken]string{}
+	granted := map[*consulToken]string{}
 	for token, owner := range owners {
 		token.claimed, owner.token, granted[token] = true, token, token.grants.String()
 	}
-	for _, c := range claims {
-		c.grantsSure = c.token != nil && !slices.ContainsFunc(tokens, func(other *loginToken) bool {
-			return c.fits(other, skew) && granted[other] != granted[c.token]
+	for _, w := range workloads {
+		w.grantsSure = w.token != nil && !slices.ContainsFunc(tokens, func(other *consulToken) bool {
+			return w.fits(other, skew) && granted[other] != granted[w.token]
 		})
-	}
-	for _, c := range claims {
-		if c.token == nil {
-			c.spreadLoss(tokens, owners, skew)
+		if w.token == nil {
+			w.spreadLoss(tokens, owners, skew)
 		}
 	}
 }
 
-// shareOut serves as many claims as can be served: the one that ends first takes the earliest token that fits.
-func shareOut(claims []claim, tokens []*loginToken, skew time.Duration) map[*loginToken]claim {
-	owners, free := map[*loginToken]claim{}, slices.Clone(tokens)
-	for _, c := range claims {
-		if i := slices.IndexFunc(free, func(token *loginToken) bool { return c.fits(token, skew) }); i >= 0 {
-			owners[free[i]] = c
+// shareOut serves as many workloads as can be served: the one that ends first takes the earliest token that fits.
+func shareOut(workloads []*workload, tokens []*consulToken, skew time.Duration) map[*consulToken]*workload {
+	owners, free := map[*consulToken]*workload{}, slices.Clone(tokens)
+	for _, w := range workloads {
+		if i := slices.IndexFunc(free, func(token *consulToken) bool { return w.fits(token, skew) }); i >= 0 {
+			owners[free[i]] = w
 			free = slices.Delete(free, i, i+1)
 		}
 	}
 	return owners
 }
 
-// spreadLoss records that a claim got no token. The token that is really gone
-// may instead be that of any claim whose token would have fitted this one, and
+// spreadLoss records that a workload got no token. The token that is really gone
+// may instead be that of any workload whose token would have fitted this one, and
 // so on from there.
-func (c claim) spreadLoss(tokens []*loginToken, owners map[*loginToken]claim, skew time.Duration) {
-	own := &loss{count: 1, among: []*workload{c.workload}}
-	c.loss = own
-	for queue := []claim{c}; len(queue) > 0; queue = queue[1:] {
+func (w *workload) spreadLoss(tokens []*consulToken, owners map[*consulToken]*workload, skew time.Duration) {
+	own := &loss{count: 1, among: []*workload{w}}
+	w.loss = own
+	for queue := []*workload{w}; len(queue) > 0; queue = queue[1:] {
 		for _, token := range tokens {
 			owner, owned := owners[token]
 			switch {
 			case !owned || owner.loss == own || !queue[0].fits(token, skew):
 			case owner.loss == nil:
-				owner.loss, own.among, queue = own, append(own.among, owner.workload), append(queue, owner)
+				owner.loss, own.among, queue = own, append(own.among, owner), append(queue, owner)
 			default:
 				own.absorb(owner.loss)
 			}
@@ -207,34 +202,28 @@ func (l *loss) absorb(other *loss) {
 
 // takeOtherName looks among the tokens that nobody claimed, since stock Nomad may
 // interpolate a name differently for the login than for the registration.
-func (c claim) takeOtherName(tokens []*loginToken) {
-	if c.token != nil || c.Name == c.Workload || len(c.loss.among) > 1 {
+func (w *workload) takeOtherName(tokens []*consulToken) {
+	if w.token != nil || w.Name == w.Workload || len(w.loss.among) > 1 {
 		return
 	}
-	for _, token := range tokens {
-		if token.isSpare() && token.isForService() && c.fits(token, 0) {
-			token.claimed, c.token, c.loss = true, token, nil
-			return
-		}
+	if token := find(tokens, func(t *consulToken) bool { return t.isSpare() && t.isForService() && w.fits(t, 0) }); token != nil {
+		token.claimed, w.token, w.loss = true, token, nil
 	}
 }
 
 // spareTokens returns, for each loss, the tokens that nobody claimed and that might
 // explain it away: if a clock is wrong, or if an older Nomad logged in again at a restart.
-func spareTokens(allocations []*allocation, tokens []*loginToken) map[*loss][]*loginToken {
-	byName := groupBy(where(tokens, (*loginToken).isSpare), func(token *loginToken) string { return token.stamp.RequestedBy })
-	spares := map[*loss][]*loginToken{}
+func spareTokens(allocations []*allocation, tokens []*consulToken) map[*loss][]*consulToken {
+	byName := groupBy(where(tokens, (*consulToken).isSpare), (*consulToken).name)
+	spares := map[*loss][]*consulToken{}
 	for _, a := range allocations {
-		during := loginWindow(a.CreateTime, a.TaskStates)
+		during := a.logins
 		if a.nomadVersion == "" || nomad.Before(a.nomadVersion, keepsTokensAtRestart) {
 			during.end = time.Now()
 		}
 		for _, w := range a.workloads {
-			if w.loss == nil || w.token != nil {
-				continue
-			}
 			for _, token := range byName[w.Key().RequestedBy()] {
-				if (claim{w, during}).fits(token, maxDoubtfulSkew) {
+				if w.loss != nil && w.token == nil && token.fits(a, during, maxDoubtfulSkew) {
 					spares[w.loss] = append(spares[w.loss], token)
 				}
 			}
@@ -247,35 +236,24 @@ func spareTokens(allocations []*allocation, tokens []*loginToken) map[*loss][]*l
 const keepsTokensAtRestart = "1.10.5"
 
 // ownersOf returns the other allocations, ended ones too, that were logging in when one of the tokens was made.
-func ownersOf(tokens []*loginToken, known []*allocation, stubs []*api.AllocationListStub) (ids []string) {
-	isKnown := map[string]bool{}
-	for _, a := range known {
-		isKnown[a.ID] = true
-	}
-	for _, stub := range stubs {
-		during := loginWindow(stub.CreateTime, stub.TaskStates)
-		if !isKnown[stub.ID] && slices.ContainsFunc(tokens, func(token *loginToken) bool { return during.holds(token.CreateTime, maxSkew) }) {
-			ids = append(ids, stub.ID)
-		}
-	}
-	return ids
+func ownersOf(tokens []*consulToken, known []*allocation, stubs []*api.AllocationListStub) []string {
+	return othersThan(known, stubs, func(_ *api.AllocationListStub, logins window) bool {
+		return slices.ContainsFunc(tokens, func(token *consulToken) bool { return logins.holds(token.CreateTime, maxSkew) })
+	})
 }
 
 // rivalsOf returns the other allocations that logged in at about the same time, and so may own the same tokens.
-func rivalsOf(allocations []*allocation, stubs []*api.AllocationListStub) (ids []string) {
-	known := map[string]bool{}
-	windows := mapped(allocations, func(a *allocation) window {
-		known[a.ID] = true
-		return loginWindow(a.CreateTime, a.TaskStates)
+func rivalsOf(known []*allocation, stubs []*api.AllocationListStub) []string {
+	return othersThan(known, stubs, func(stub *api.AllocationListStub, logins window) bool {
+		return holdsTokens(stub.ClientStatus, stub.TaskStates) && slices.ContainsFunc(known, func(a *allocation) bool {
+			return a.logins.holds(logins.start, 2*maxSkew) || logins.holds(a.logins.start, 2*maxSkew)
+		})
 	})
-	for _, stub := range stubs {
-		if known[stub.ID] || !holdsTokens(stub.ClientStatus, stub.TaskStates) {
-			continue
-		}
-		other := loginWindow(stub.CreateTime, stub.TaskStates)
-		if slices.ContainsFunc(windows, func(w window) bool { return w.holds(other.start, 2*maxSkew) || other.holds(w.start, 2*maxSkew) }) {
-			ids = append(ids, stub.ID)
-		}
-	}
-	return ids
+}
+
+func othersThan(known []*allocation, stubs []*api.AllocationListStub, fits func(*api.AllocationListStub, window) bool) []string {
+	byID := keyBy(known, allocationID)
+	return mapped(where(stubs, func(stub *api.AllocationListStub) bool {
+		return byID[stub.ID] == nil && fits(stub, loginWindow(stub.CreateTime, stub.TaskStates))
+	}), stubID)
 }

@@ -33,25 +33,25 @@ func running(t *testing.T, from, to int, services ...string) *allocation {
 	return a
 }
 
-func stockToken(service string, made int) *loginToken {
-	return &loginToken{listedToken: listedToken{CreateTime: at(made)}, stamp: consultoken.Stamp{RequestedBy: "nomad_service_" + service}}
+func stockToken(service string, made int) *consulToken {
+	return &consulToken{CreateTime: at(made), stamp: consultoken.Stamp{RequestedBy: "nomad_service_" + service}}
 }
 
-func stampedToken(a *allocation, requestedBy string) *loginToken {
-	return &loginToken{stamp: consultoken.Stamp{RequestedBy: requestedBy, AllocID: a.ID, NodeID: a.NodeID}}
+func stampedToken(a *allocation, requestedBy string) *consulToken {
+	return &consulToken{stamp: consultoken.Stamp{RequestedBy: requestedBy, AllocID: a.ID, NodeID: a.NodeID}}
 }
 
 func lossesOf(a *allocation, selected ...*allocation) []Finding {
-	f := &facts{selected: map[string]bool{a.ID: true}}
+	f := &facts{selected: map[string]*allocation{a.ID: a}}
 	for _, other := range selected {
-		f.selected[other.ID] = true
+		f.selected[other.ID] = other
 	}
 	return slices.Concat(mapped(a.workloads, func(w *workload) []Finding { return checkLostToken(f, w) })...)
 }
 
 func TestALossIsPinnedOnTheAllocationOfThatTime(t *testing.T) {
 	early, late := running(t, 0, 100, "web"), running(t, 1000, 1100, "web")
-	matchTokens([]*allocation{early, late}, []*loginToken{stockToken("web", 1050), stockToken("other", 50)})
+	matchTokens([]*allocation{early, late}, []*consulToken{stockToken("web", 1050), stockToken("other", 50)})
 	must.SliceEmpty(t, lossesOf(late))
 	lost := lossesOf(early)
 	must.Len(t, 1, lost)
@@ -61,7 +61,7 @@ func TestALossIsPinnedOnTheAllocationOfThatTime(t *testing.T) {
 
 func TestALossAmongSimultaneousLoginsNamesThemAll(t *testing.T) {
 	one, other := running(t, 0, 100, "web"), running(t, 10, 110, "web")
-	matchTokens([]*allocation{one, other}, []*loginToken{stockToken("web", 50)})
+	matchTokens([]*allocation{one, other}, []*consulToken{stockToken("web", 50)})
 	both := append(lossesOf(one, other), lossesOf(other, one)...)
 	must.Len(t, 1, both)
 	must.Eq(t, Error, both[0].Level)
@@ -76,7 +76,7 @@ func TestEveryTokenThatIsThereIsFound(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for round := range 200 {
 		var allocations []*allocation
-		var tokens []*loginToken
+		var tokens []*consulToken
 		skew, gone := random.IntN(4000)-2000, 0
 		for range 1 + random.IntN(8) {
 			from, length := random.IntN(10_000), 1+random.IntN(3000)
@@ -101,13 +101,13 @@ func TestEveryTokenThatIsThereIsFound(t *testing.T) {
 func TestATokenOfAnotherNodeDoesNotCount(t *testing.T) {
 	a, token := running(t, 0, 100, "web"), stockToken("web", 50)
 	token.stamp.NodeID = "another"
-	matchTokens([]*allocation{a}, []*loginToken{token})
+	matchTokens([]*allocation{a}, []*consulToken{token})
 	must.Len(t, 1, lossesOf(a))
 }
 
 func TestAStampedTokenServesOnlyItsAllocation(t *testing.T) {
 	owner, other := running(t, 0, 100, "web"), running(t, 0, 100, "web")
-	matchTokens([]*allocation{owner, other}, []*loginToken{stampedToken(owner, "nomad_service_web")})
+	matchTokens([]*allocation{owner, other}, []*consulToken{stampedToken(owner, "nomad_service_web")})
 	must.SliceEmpty(t, lossesOf(owner))
 	must.Eq(t, Error, lossesOf(other)[0].Level)
 }
@@ -116,7 +116,7 @@ func TestAServiceAddedInPlaceNeedsATokenOnlyBehindTheHook(t *testing.T) {
 	for requestedBy, want := range map[string]int{"nomad_service_web": 1, "nomad_task_app": 0} {
 		a := running(t, 0, 100, "web", "added")
 		a.workloads[1].added = true
-		matchTokens([]*allocation{a}, []*loginToken{stampedToken(a, requestedBy), stockToken("web", 50)})
+		matchTokens([]*allocation{a}, []*consulToken{stampedToken(a, requestedBy), stockToken("web", 50)})
 		test.Len(t, want, lossesOf(a), test.Sprint(requestedBy))
 	}
 }
@@ -131,7 +131,7 @@ func TestWhichSpareTokensCastDoubt(t *testing.T) {
 		{"1.11.3", 10_000, true}, {"1.11.3", -10_000, true}, {"1.11.3", 5 * minute, false}, {"1.11.3", -5 * minute, false},
 		{"1.9.7", 5 * minute, true}, {"1.9.7", -5 * minute, false},
 	} {
-		all, tokens := []*allocation{running(t, 0, 100, "web")}, []*loginToken{stockToken("web", c.made)}
+		all, tokens := []*allocation{running(t, 0, 100, "web")}, []*consulToken{stockToken("web", c.made)}
 		all[0].nomadVersion = c.version
 		matchTokens(all, tokens)
 		test.Eq(t, c.doubt, len(spareTokens(all, tokens)) > 0, test.Sprint(c))

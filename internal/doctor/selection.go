@@ -36,7 +36,7 @@ func parentOf(job string) string { return childSuffix.ReplaceAllString(job, "") 
 // checkSelection says what was looked at, or why nothing was.
 func checkSelection(f *facts) []Finding {
 	const whereToLook = "; check NOMAD_REGION and NOMAD_NAMESPACE too, and that the token has read-job in that namespace"
-	s, ids := f.options.Live, mapped(where(f.stubs, f.selects), func(stub *api.AllocationListStub) string { return stub.ID })
+	s, ids := f.options.Live, mapped(where(f.stubs, f.selects), stubID)
 	switch {
 	case s != (Selection{}) && !f.nomad.accepted():
 		return []Finding{Job.notChecked("Nomad could not be asked", "the allocations", "follow the fixes for Nomad").at(Error)}
@@ -52,7 +52,7 @@ func checkSelection(f *facts) []Finding {
 	case s.Alloc != "" && len(ids) > 1:
 		return Job.one(Error, NoAllocation, fmt.Sprintf("%d allocations have an ID that begins with %q: %s", len(ids), s.Alloc, firstFew(ids)), "give more of the ID")
 	}
-	return append(checkReach(f), summary(f.allocations))
+	return append(checkReach(f), summary(f.allocations()))
 }
 
 // checkReach says what a look at allocations leaves out.
@@ -60,7 +60,7 @@ func checkReach(f *facts) (findings []Finding) {
 	if len(f.nomad.regions) > 1 {
 		findings = append(findings, Job.notChecked("a run looks at one region", "the allocations of the others among "+quoted(f.nomad.regions), "run doctor against an agent of each"))
 	}
-	live := where(f.allocations, (*allocation).live)
+	live := where(f.allocations(), (*allocation).live)
 	elsewhere := where(live, func(a *allocation) bool { return a.view == nil && a.hasServices() })
 	switch {
 	case len(live) > 0 && !f.consul.accepted():

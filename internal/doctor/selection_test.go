@@ -53,7 +53,7 @@ func TestSelectingByPrefixAndByJob(t *testing.T) {
 	}
 	result := func(s Selection, namespace string) string {
 		f := soundFacts()
-		f.options.Live, f.env, f.stubs, f.selected = s, environment{"NOMAD_NAMESPACE": namespace}, all, map[string]bool{"any": true}
+		f.options.Live, f.env, f.stubs, f.selected = s, environment{"NOMAD_NAMESPACE": namespace}, all, map[string]*allocation{"any": running(t, 0, 100)}
 		return cmp.Or(find(checkSelection(f), isError).Message, idsOf(where(all, f.selects)))
 	}
 	test.Eq(t, "ab1", result(Selection{Alloc: "AB1"}, ""))
