@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -45,6 +46,10 @@ type supervised struct {
 
 func supervise(t *testing.T, options Options) *supervised {
 	t.Parallel()
+	// If the tests run under nohup, the probe would otherwise inherit that it ignores SIGHUP.
+	if signal.Ignored(syscall.SIGHUP) {
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
+	}
 	s := &supervised{t: t, dir: t.TempDir(), refused: make(chan error, 1), done: make(chan struct{})}
 	options.Logger = hclog.New(&hclog.LoggerOptions{Output: &s.logged})
 	if options.Command == nil {
