@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/google/uuid"
 	"github.com/hashicorp/go-hclog"
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
@@ -62,7 +63,7 @@ func newCluster(t *testing.T, n *testutil.Nomad, c *testutil.Consul) *cluster {
 func (k *cluster) addClient(status string) string {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	id := fmt.Sprintf("%08d-0000-4000-8000-000000000000", len(k.clients))
+	id := uuid.NewString()
 	k.clients = append(k.clients, nomadapi.NodeListStub{ID: id, Name: "client-" + id[:8], Status: status})
 	return id
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/consulhook/consulhook/internal/request"
 )
 
-var uuid = regexp.MustCompile(`^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$`)
+var accessorFormat = regexp.MustCompile(`^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$`)
 
 // workingTokens says, for each accessor that the entries name, whether its token can still write an entry.
 func workingTokens(ctx context.Context, c *consul.Client, entries []*api.ServiceEntry) (map[string]bool, error) {
@@ -23,7 +23,7 @@ func workingTokens(ctx context.Context, c *consul.Client, entries []*api.Service
 	workedAt := map[string]uint64{}
 	var accessors []string
 	for _, entry := range entries {
-		if accessor := entry.Service.Meta[metaAccessor]; uuid.MatchString(accessor) {
+		if accessor := entry.Service.Meta[metaAccessor]; accessorFormat.MatchString(accessor) {
 			if _, seen := workedAt[accessor]; !seen {
 				accessors = append(accessors, accessor)
 			}
