@@ -223,7 +223,7 @@ func TestTheLivingStay(t *testing.T) {
 			w.logins.Stamped(t, "../jobs", dead.NodeID).AccessorID,
 			w.logins.Stamped(t, strings.ToUpper(live.ID), live.NodeID).AccessorID,
 		}
-		for _, id := range []string{"web", "_nomad-client-abc", "_nomad-task-nonsense-web", "x" + instanceID(dead.ID)} {
+		for _, id := range []string{"web", "_nomad-client-" + madeUp, "_nomad-task-" + madeUp, "x" + instanceID(dead.ID)} {
 			must.NoError(t, w.consul.Client.Agent().ServiceRegister(&consulapi.AgentServiceRegistration{ID: id, Name: "web"}))
 		}
 		before, orphan := w.everything(t), w.logins.Stamped(t, uuid.NewString(), "").AccessorID
@@ -254,7 +254,7 @@ func TestOtherClustersAndRegions(t *testing.T) {
 	consul := testutil.StartConsul(t, testutil.ConsulOptions{})
 	w := newWorldOn(t, consul, testutil.NomadOptions{ConsulAddress: consul.Address, Region: "east"})
 	agent := testutil.StartConsul(t, testutil.ConsulOptions{Join: consul, NodeName: "west1"})
-	west := testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: agent.Address, ConsulToken: consul.NodeToken(t), Region: "west"})
+	west := testutil.StartNomad(t, testutil.NomadOptions{ConsulAddress: sparingMadeUp(t, agent.Address), ConsulToken: consul.NodeToken(t), Region: "west"})
 	alloc := west.Run(t, job{id: "shop"}.String())
 	var jwks struct{ Keys []struct{ Kid string } }
 	_, err := west.Client.Raw().Query("/.well-known/jwks.json", &jwks, nil)

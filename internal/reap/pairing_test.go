@@ -150,7 +150,7 @@ func TestTwoClustersShareAConsul(t *testing.T) {
 		fromNomad := testutil.StartProxy(t, c.agent.Address)
 		fromNomad.Inject(testutil.Match{Path: "/v1/acl/logout"}, testutil.Answer(http.StatusOK, "true"))
 		c.world = &world{consul: c.agent, consulToken: server.NewToken(t, examplePolicy(t, "consul")), nomad: testutil.StartNomad(t, testutil.NomadOptions{
-			ConsulAddress: fromNomad.Address, ConsulToken: server.NodeToken(t), ConsulConfig: `service_auth_method = "` + c.method + `"`,
+			ConsulAddress: sparingMadeUp(t, fromNomad.Address), ConsulToken: server.NodeToken(t), ConsulConfig: `service_auth_method = "` + c.method + `"`,
 		})}
 		c.toConsul, c.toNomad = testutil.StartProxy(t, c.agent.Address), testutil.StartProxy(t, c.nomad.Address)
 		server.Trust(t, testutil.Trust{Method: c.method, JWKSURL: c.nomad.JWKSURL()})

@@ -141,7 +141,7 @@ func TestRemovingInstances(t *testing.T) {
 		id := instanceID(allocID)
 		must.NoError(t, w.consul.Client.Agent().ServiceRegister(&consulapi.AgentServiceRegistration{
 			ID: id, Name: "web", Port: 80,
-			Check:   &consulapi.AgentServiceCheck{CheckID: "_nomad-check-1", TTL: "1h"},
+			Check:   &consulapi.AgentServiceCheck{CheckID: "_nomad-check-" + madeUp, TTL: "1h"},
 			Connect: &consulapi.AgentServiceConnect{SidecarService: &consulapi.AgentServiceRegistration{Check: &consulapi.AgentServiceCheck{TTL: "1h"}}},
 		}))
 		awaitInstances(t, w.consul, allocID, 2)
@@ -150,7 +150,7 @@ func TestRemovingInstances(t *testing.T) {
 		services, err := w.consul.Client.Agent().Services()
 		must.NoError(t, err)
 		must.MapEmpty(t, services)
-		must.SliceNotContains(t, w.everything(t), "_nomad-check-1")
+		must.SliceNotContains(t, w.everything(t), "_nomad-check-"+madeUp)
 	})
 
 	w.run(t, "the agent holds it under a token that is gone", func(t *testing.T, w *world) {

@@ -44,7 +44,7 @@ func newWorld(t *testing.T) *world {
 
 func newWorldOn(t *testing.T, consul *testutil.Consul, options testutil.NomadOptions) *world {
 	t.Helper()
-	options.ConsulToken = consul.NodeToken(t)
+	options.ConsulAddress, options.ConsulToken = sparingMadeUp(t, options.ConsulAddress), consul.NodeToken(t)
 	w := &world{consul: consul, nomad: testutil.StartNomad(t, options), logins: consul.NewLogins(t, mockMethod)}
 	consul.Trust(t, testutil.Trust{JWKSURL: w.nomad.JWKSURL()})
 	consul.AlsoTrust(t, mockMethod, w.nomad.PublicKey(t))
@@ -54,6 +54,18 @@ func newWorldOn(t *testing.T, consul *testutil.Consul, options testutil.NomadOpt
 		w.nomadToken = w.nomad.NewToken(t, examplePolicy(t, "nomad"))
 	}
 	return w
+}
+
+// madeUp is in the ID of all that a test registers as if Nomad had.
+const madeUp = "made-up"
+
+// sparingMadeUp returns Nomad's way to an agent. A minute after its start, Nomad
+// would otherwise deregister what the tests have made up, before reap does.
+func sparingMadeUp(t *testing.T, agent string) (address string) {
+	t.Helper()
+	proxy := testutil.StartProxy(t, agent)
+	proxy.Inject(testutil.Match{Method: http.MethodPut, Path: "/v1/agent/", Contains: madeUp}, testutil.Answer(http.StatusOK, ""))
+	return proxy.Address
 }
 
 // run gives a subtest proxies of its own. Subtests share the servers, so they take turns.
@@ -117,7 +129,9 @@ func (w *world) login(t *testing.T, meta map[string]string) string {
 	return token.AccessorID
 }
 
-func instanceID(allocID string) string { return "_nomad-task-" + allocID + "-group-web-web-" }
+func instanceID(allocID string) string {
+	return "_nomad-task-" + allocID + "-group-" + madeUp + "-web-"
+}
 
 // ghost puts an instance and its check in the catalog, on the node "far", which has no agent.
 func (w *world) ghost(t *testing.T, allocID string) string {
