@@ -56,6 +56,7 @@ type Status struct {
 type TokenStatus struct {
 	Key        Key
 	AccessorID string
+	AuthMethod string
 	Expires    time.Time
 	State      TokenState
 	// Live says that Consul should have the token, and that it is not marked for logout.
@@ -171,7 +172,8 @@ func (e *entry) status(secret *issued, current *entry) TokenStatus {
 		token = secret.status(StateOriginal)
 	}
 	expired := !e.Expires.IsZero() && !time.Now().Before(e.Expires)
-	token.Expires, token.Err, token.Live = e.Expires, e.err, e.logoutAt.IsZero() && !e.Gone && !expired
+	token.AuthMethod, token.Expires, token.Err = e.Spec.AuthMethod, e.Expires, e.err
+	token.Live = e.logoutAt.IsZero() && !e.Gone && !expired
 	switch {
 	case !e.logoutAt.IsZero():
 		token.State = StateLogoutPending

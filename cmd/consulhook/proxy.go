@@ -134,7 +134,7 @@ func (f *proxyFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	defer stopMetrics()
 	if f.register {
 		stopReporting, err := fleet.Register(ctx, fleet.Proxy{
-			Consul: f.Consul.Config, Token: r.NodeToken, NodeID: f.Nomad.NodeID, Problems: p.Problems, Version: f.Version,
+			Consul: f.Consul.Config, Token: r.NodeToken, NodeID: f.Nomad.NodeID, Problems: p.Problems, Used: p.Used, Version: f.Version,
 			Address: f.relay.Listen, GRPCAddress: f.GRPCAddress, MetricsAddress: metricsAddr, Logger: f.Logger,
 		})
 		if err != nil {

@@ -54,6 +54,9 @@ func printNodes(w io.Writer, nodes []fleet.Node) error {
 			}
 			count[state]++
 			problems := node.Problems
+			if node.Unused {
+				problems = append(problems, fleet.NotCalled)
+			}
 			if len(problems) == 0 {
 				problems = []string{""}
 			}

@@ -31,6 +31,8 @@ func (r *run) cutOffByExpiry(ctx context.Context) (losses []string) {
 		if client.State != fleet.Healthy {
 			losses = append(losses, fmt.Sprintf("Nomad client %q has no healthy proxy, so its workloads lose access when their tokens expire: %s",
 				client.Name, cmp.Or(strings.Join(client.Problems, "; "), "no proxy reports for it")))
+		} else if client.Unused {
+			losses = append(losses, fmt.Sprintf("the workloads of Nomad client %q may lose access when their tokens expire: %s", client.Name, fleet.NotCalled))
 		}
 	}
 	var workloads []string

@@ -86,19 +86,22 @@ func TestTokenTTL(t *testing.T) {
 	s.mustRun(t)
 
 	var problems atomic.Pointer[[]string]
+	var used atomic.Bool
 	problems.Store(&[]string{"its disk is full"})
 	stop, err := fleet.Register(t.Context(), fleet.Proxy{
 		Consul: consul.Config(consul.NodeToken(t)), Logger: hclog.NewNullLogger(), Address: proxyHTTP, GRPCAddress: proxyGRPC,
 		Token:    func() (unchanged redact.Secret) { return unchanged },
 		NodeID:   func() (string, error) { return nomad.NodeID, nil },
 		Problems: func() []string { return *problems.Load() },
+		Used:     used.Load,
 	})
 	must.NoError(t, err)
 	t.Cleanup(stop)
 	awaitProxy := func(status string) {
 		testutil.Eventually(t, func() error {
-			if checks, _, err := consul.Client.Health().Checks(fleet.Service, nil); len(checks) == 0 || checks[0].Status != status {
-				return errors.Join(fmt.Errorf("the proxy's checks are %v", checks), err)
+			entries, _, err := consul.Client.Health().Service(fleet.Service, "", false, nil)
+			if len(entries) == 0 || entries[0].Checks.AggregatedStatus() != status || entries[0].Service.Meta["used_by_nomad"] != fmt.Sprint(used.Load()) {
+				return errors.Join(fmt.Errorf("the proxy's entries are %v", entries), err)
 			}
 			return nil
 		})
@@ -107,6 +110,9 @@ func TestTokenTTL(t *testing.T) {
 	s.JWKSURL, s.TokenTTL = "", new(time.Hour)
 	must.StrHasSuffix(t, "expire: its disk is full", s.mustStop(t))
 	problems.Store(new([]string))
+	awaitProxy(api.HealthPassing)
+	must.StrContains(t, s.mustStop(t), "Nomad has not called the proxy")
+	used.Store(true)
 	awaitProxy(api.HealthPassing)
 
 	nomad.Run(t, fmt.Sprintf(directJob, consul.Address))

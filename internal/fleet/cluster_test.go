@@ -63,7 +63,8 @@ func newCluster(t *testing.T, n *testutil.Nomad, c *testutil.Consul) *cluster {
 func (k *cluster) addClient(status string) string {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	id := uuid.NewString()
+	// The count keeps the clients in order, and the rest apart from those of other clusters.
+	id := fmt.Sprintf("%08d%s", len(k.clients), uuid.NewString()[8:])
 	k.clients = append(k.clients, nomadapi.NodeListStub{ID: id, Name: "client-" + id[:8], Status: status})
 	return id
 }
@@ -139,6 +140,7 @@ func (p *testProxy) start(t *testing.T, version string) {
 	exit, err := Register(running, Proxy{
 		Consul: config, NodeID: func() (string, error) { return p.id, nil }, Problems: func() []string { return *p.problems.Load() },
 		Token:   func() redact.Secret { return redact.NewSecret(*p.token.Load()) },
+		Used:    func() bool { return true },
 		Version: version, Address: "127.0.0.1:8510", GRPCAddress: "127.0.0.1:8512", Logger: hclog.New(&hclog.LoggerOptions{Output: &p.log}),
 	})
 	p.signal, p.exit = signal, exit

@@ -22,6 +22,7 @@ const (
 	metaAddress  = "address"
 	metaGRPC     = "grpc_address"
 	metaAccessor = "token_accessor"
+	metaUsed     = "used_by_nomad"
 	// metricsTag marks an entry whose address and port serve /metrics.
 	metricsTag = "metrics"
 )
@@ -46,6 +47,7 @@ type entry struct {
 	accessor string
 	// problems has one on each line.
 	problems string
+	used     bool
 }
 
 // status is never critical. Only Consul sets that, when the proxy has fallen silent.
@@ -59,7 +61,9 @@ func (e entry) status() string {
 func (e entry) registration(p Proxy) *api.AgentServiceRegistration {
 	service := &api.AgentServiceRegistration{
 		ID: serviceID(e.nodeID), Name: Service,
-		Meta: map[string]string{metaVersion: p.Version, metaAddress: p.Address, metaGRPC: p.GRPCAddress, metaAccessor: e.accessor},
+		Meta: map[string]string{
+			metaVersion: p.Version, metaAddress: p.Address, metaGRPC: p.GRPCAddress, metaAccessor: e.accessor, metaUsed: strconv.FormatBool(e.used),
+		},
 		Check: &api.AgentServiceCheck{
 			CheckID: checkID(e.nodeID),
 			// An agent does not send a check again that was refused under a dead token, unless

@@ -34,7 +34,12 @@ type Node struct {
 	// GRPCAddress is empty if it does not pass on gRPC.
 	Address     string `json:"address,omitempty"`
 	GRPCAddress string `json:"grpc_address,omitempty"`
+	// Unused says that the node has a proxy, but that Nomad is not known to call it.
+	Unused bool `json:"unused,omitempty"`
 }
+
+// NotCalled explains [Node.Unused].
+const NotCalled = "Nomad has not called the proxy since the proxy started; check the address in Nomad's consul block, and restart Nomad"
 
 // agentCheck is the check by which Consul's servers watch an agent.
 const agentCheck = "serfHealth"
@@ -42,7 +47,10 @@ const agentCheck = "serfHealth"
 // with returns the node as its entry shows it. tokenWorks says whether the token that it names can still change it.
 func (n Node) with(entry *api.ServiceEntry, tokenWorks bool) Node {
 	meta := entry.Service.Meta
-	node := Node{ID: n.ID, Name: n.Name, State: Unhealthy, Version: meta[metaVersion], Address: meta[metaAddress], GRPCAddress: meta[metaGRPC]}
+	node := Node{
+		ID: n.ID, Name: n.Name, State: Unhealthy, Version: meta[metaVersion],
+		Address: meta[metaAddress], GRPCAddress: meta[metaGRPC], Unused: meta[metaUsed] != "true",
+	}
 	find := func(id string) *api.HealthCheck {
 		if i := slices.IndexFunc(entry.Checks, func(c *api.HealthCheck) bool { return c.CheckID == id }); i >= 0 {
 			return entry.Checks[i]

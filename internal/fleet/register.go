@@ -39,7 +39,9 @@ type Proxy struct {
 	// NodeID returns the ID of the Nomad client. It fails until Nomad has first started.
 	NodeID   func() (string, error)
 	Problems func() []string
-	Version  string
+	// Used reports whether Nomad is known to call the proxy.
+	Used    func() bool
+	Version string
 	// Address, GRPCAddress and MetricsAddress are where the proxy listens. The last two may be empty.
 	Address, GRPCAddress, MetricsAddress string
 	Logger                               hclog.Logger
@@ -77,13 +79,14 @@ func (r *reporter) run(ctx, running context.Context) {
 	var due time.Time
 	var token redact.Secret
 	for {
-		status := r.want.status()
+		status, used := r.want.status(), r.want.used
+		r.want.used = r.proxy.Used()
 		if problems := r.proxy.Problems(); running.Err() == nil {
 			r.want.problems = asLines(problems)
 		}
 		// Other words for the same status can wait, since each change is a write to Consul's servers.
 		// A new token cannot, since the old one is about to be deleted.
-		if r.want.status() != status || r.proxy.Token() != token || !time.Now().Before(due) {
+		if r.want.status() != status || r.want.used != used || r.proxy.Token() != token || !time.Now().Before(due) {
 			token = r.proxy.Token()
 			err := r.report(ctx)
 			due = time.Now().Add(reportEvery)

@@ -128,13 +128,14 @@ func (a *Allocation) look(ctx context.Context, index uint64) (seen Sighting) {
 	return seen
 }
 
-// act tells the hook and the host of a read. If mayQuit is set, it gives up
-// an allocation that it cannot place, as long as nothing is held for it.
+// act tells the hook and the host of a read. If mayQuit is set, it gives up an
+// allocation for which nothing is held, unless only an error hides that it runs here.
 func (a *Allocation) act(seen Sighting, mayQuit bool) (_ Sighting, over bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	status, recorded := a.follower.node.Manager().Status(a.ID)
-	seen.Phase = a.factsOf(seen, status, recorded).phase()
+	facts := a.factsOf(seen, status, recorded)
+	seen.Phase = facts.phase()
 	if a.over {
 		if seen.Phase != Ended {
 			seen = Sighting{Err: errOver}
@@ -160,7 +161,8 @@ func (a *Allocation) act(seen Sighting, mayQuit bool) (_ Sighting, over bool) {
 	if a.host != nil {
 		a.host.Saw(seen)
 	}
-	a.over = seen.Phase == Ended || mayQuit && a.Hook() == nil && !recorded
+	mayRunHere := seen.Phase == Unknown && facts.folder == folderPresent
+	a.over = seen.Phase == Ended || mayQuit && a.Hook() == nil && !recorded && !mayRunHere
 	return seen, a.over
 }
 

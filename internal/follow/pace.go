@@ -97,7 +97,7 @@ func (a *Allocation) actUnlessDone(ctx context.Context, seen Sighting) (_ Sighti
 	seen, over = a.act(seen, true)
 	if seen.Phase == Unknown && !over {
 		a.follower.warn.Do(func() {
-			a.follower.log.Warn("cannot follow an allocation; keeping its tokens", "alloc_id", a.ID, "error", seen.Err)
+			a.follower.log.Warn("cannot read an allocation from Nomad; keeping its tokens", "alloc_id", a.ID, "error", seen.Err)
 		})
 	}
 	return seen, over

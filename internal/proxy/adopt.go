@@ -28,17 +28,24 @@ const (
 	servicesPath = "/v1/agent/services"
 	// searchEvery spares Nomad's health polls, which ask for that list twice a second.
 	searchEvery = 10 * time.Second
-	// hideFor is three of Nomad's syncs.
-	hideFor   = 90 * time.Second
+	// syncEvery is how often Nomad compares that list with its own, and hideFor how long it is given to act.
+	syncEvery = 30 * time.Second
+	hideFor   = 3 * syncEvery
 	adoptWait = 5 * time.Second
 )
 
 // adoption is how far the adoption of one allocation has come.
 type adoption struct {
-	mu       sync.Mutex
-	hiddenAt map[consultoken.Key]time.Time
+	mu     sync.Mutex
+	hidden map[consultoken.Key]hiding
 	// results has an element for each workload that is not to be tried again. It is nil if that was adopted.
 	results map[consultoken.Key]error
+}
+
+// hiding says how long Nomad has had to register an instance again, and when it last missed it.
+type hiding struct {
+	total time.Duration
+	last  time.Time
 }
 
 func (a *adoption) finish(key consultoken.Key, err error) {
@@ -98,6 +105,11 @@ func (a *allocation) adopt(ctx context.Context, key consultoken.Key, secret reda
 		a.giveUp(key, errors.New("its token was deleted, or has expired"))
 	case !consultoken.Classify(err).Temporary():
 		a.giveUp(key, err)
+	default:
+		// Nomad has done its part, so it gets its time again.
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		delete(a.hidden, key)
 	}
 }
 
@@ -126,9 +138,9 @@ func (g guard) Registering(ctx context.Context, allocID, instance string, shown 
 	}
 	holder, known := g.tokens.Resolve(shown)
 	a.mu.Lock()
-	hiding := len(a.hiddenAt) > 0
+	hasHidden := a.hidden != nil
 	a.mu.Unlock()
-	if known && !hiding || g.IsNodeToken(shown) {
+	if known && !hasHidden || g.IsNodeToken(shown) {
 		return
 	}
 	status, _ := g.tokens.Status(allocID)
@@ -148,13 +160,16 @@ func (a *allocation) hides(instance string, status consultoken.Status) bool {
 		return false
 	}
 	a.mu.Lock()
-	if a.hiddenAt == nil {
-		a.hiddenAt = map[consultoken.Key]time.Time{}
+	if a.hidden == nil {
+		a.hidden = map[consultoken.Key]hiding{}
 	}
-	if a.hiddenAt[login.Key()].IsZero() {
-		a.hiddenAt[login.Key()] = time.Now()
+	h, seen := a.hidden[login.Key()]
+	if seen {
+		// A longer gap means that Nomad was down.
+		h.total += min(time.Since(h.last), syncEvery)
 	}
-	late := time.Since(a.hiddenAt[login.Key()]) > hideFor
+	a.hidden[login.Key()] = hiding{h.total, time.Now()}
+	late := h.total > hideFor
 	a.mu.Unlock()
 	if late {
 		a.giveUp(login.Key(), errors.New("Nomad did not register it again"))
@@ -173,6 +188,7 @@ func (d adopter) RoundTrip(r *http.Request) (*http.Response, error) {
 	if r.URL.Path != servicesPath || r.URL.Query().Get("filter") != "" || !d.options.Upstream.IsNodeToken(transport.RequestToken(r)) {
 		return d.next.RoundTrip(r)
 	}
+	d.used.Store(true)
 	due := d.searches.Allow()
 	if due {
 		d.followFolders()

@@ -62,6 +62,32 @@ func TestAnAllocationThatRanBeforeIsAdoptedOnceNomadIsBehindTheProxy(t *testing.
 	})
 }
 
+func TestAdoptionOutlastsAnOutage(t *testing.T) {
+	t.Parallel()
+	for name, outage := range map[string]func(r *rig, web string){
+		"of Nomad": func(*rig, string) { time.Sleep(10 * time.Minute) },
+		"of Consul's servers": func(r *rig, web string) {
+			r.consul.With(func(s *fake.State) { s.Latency["/v1/acl/token/self"] = 10 * time.Second })
+			r.syncFor(10*time.Minute, web)
+			r.consul.With(func(s *fake.State) { clear(s.Latency) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			withRig(t, func(t *testing.T, r *rig) {
+				web, _ := r.ranBefore()
+				for range 2 {
+					serve(r, http.MethodGet, "/v1/agent/services", fake.NodeToken, "")
+					time.Sleep(2 * time.Second)
+				}
+				outage(r, web)
+				r.syncFor(time.Minute, web)
+				must.SliceEmpty(t, r.report().NotAdopted)
+				must.Len(t, 2, r.report().Tokens)
+			})
+		})
+	}
+}
+
 func TestAdoptedTokensWithATTLAreReplaced(t *testing.T) {
 	withRig(t, func(_ *testing.T, r *rig) {
 		r.consul.With(func(s *fake.State) { s.TTL = 10 * time.Minute })

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/follow"
 	"github.com/consulhook/consulhook/internal/nodestatus"
 	"github.com/consulhook/consulhook/internal/request"
@@ -28,11 +29,31 @@ func (p *Proxy) Problems() []string {
 	}
 	for _, a := range p.followed() {
 		if failure := a.Failure(); failure != nil && time.Since(failure.Since) > nomadStuckAfter {
-			problems = append(problems, fmt.Sprintf("Nomad cannot be read, so no allocation is cleaned up: %v", failure.Err))
+			problems = append(problems, fmt.Sprintf("Nomad cannot be read, so no allocation is adopted or cleaned up: %v", failure.Err))
 			break
 		}
 	}
-	return append(problems, nodestatus.Problems(p.tokens.Statuses(), p.tokens.CheckLedger(), 2*p.options.Budget)...)
+	statuses := p.tokens.Statuses()
+	problems = append(problems, p.fallbackProblems(statuses)...)
+	return append(problems, nodestatus.Problems(statuses, p.tokens.CheckLedger(), 2*p.options.Budget)...)
+}
+
+// fallbackProblems names the first fallback that will cut a workload off, or that comes from a wrong setting and so will recur.
+func (p *Proxy) fallbackProblems(statuses []consultoken.Status) []string {
+	for _, status := range statuses {
+		for _, token := range status.Tokens {
+			if !token.Fallback || !token.Live && token.State != consultoken.StateExpired {
+				continue
+			}
+			if err := checkAuthMethod(token.AuthMethod, token.Key.Service, p.options.Consul); err != nil {
+				return []string{fmt.Sprintf("the proxy cannot look after the tokens of allocation %s: %v", status.ID, err)}
+			}
+			if !token.Expires.IsZero() {
+				return []string{fmt.Sprintf("the token of %s expires and cannot be replaced, since its login fell back; run `nomad alloc stop %s`", token.Key, status.ID)}
+			}
+		}
+	}
+	return nil
 }
 
 // Report describes the node, for `consulhook status`.

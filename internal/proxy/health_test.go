@@ -11,6 +11,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/ledger"
 	"github.com/consulhook/consulhook/testutil/fake"
 )
@@ -28,6 +29,27 @@ func TestHealthFailsWhileAFaultLastsAndNoLonger(t *testing.T) {
 			r.run()
 			r.nomad.Fail(errors.New("Permission denied"))
 			return func() { r.nomad.Fail(nil) }
+		},
+		"Nomad cannot be read, so no allocation is adopted": func(r *rig) func() {
+			web, _ := r.ranBefore()
+			r.nomad.Fail(errors.New("connection refused"))
+			r.sync(web)
+			return func() { r.nomad.Fail(nil) }
+		},
+		`but --service-auth-method is "west"`: func(r *rig) func() {
+			r.restart(func() { r.options.Consul.ServiceAuthMethod = "west" })
+			r.login(r.web)
+			return func() { r.restart(func() { r.options.Consul.ServiceAuthMethod = hooks.DefaultAuthMethod }) }
+		},
+		`the token of service "web" expires and cannot be replaced`: func(r *rig) func() {
+			r.consul.With(func(s *fake.State) { s.TTL = time.Minute })
+			r.nomad.Fail(errors.New("connection refused"))
+			web := r.login(r.web)
+			r.nomad.Fail(nil)
+			return func() {
+				r.nomad.Put(r.alloc, "stop", "complete")
+				serve(r, http.MethodPost, "/v1/acl/logout", web, "")
+			}
 		},
 		"clean-up is stuck": func(r *rig) func() {
 			r.run()
@@ -57,6 +79,23 @@ func TestHealthFailsWhileAFaultLastsAndNoLonger(t *testing.T) {
 				time.Sleep(35 * time.Second)
 				_, body = r.page("/health")
 				must.Eq(t, "ok\n", body)
+			})
+		})
+	}
+}
+
+func TestTheProxyCountsAsUsedOnlyOnceNomadHasCalled(t *testing.T) {
+	t.Parallel()
+	for _, path := range []string{"/v1/agent/self", "/v1/agent/services"} {
+		t.Run(path, func(t *testing.T) {
+			withRig(t, func(t *testing.T, r *rig) {
+				serve(r, http.MethodGet, path, r.consul.Login("nomad_task_app"), "")
+				must.False(t, r.Used())
+				serve(r, http.MethodGet, path, fake.NodeToken, "")
+				must.True(t, r.Used())
+				r.run()
+				r.restart(func() {})
+				must.True(t, r.Used())
 			})
 		})
 	}

@@ -57,17 +57,26 @@ func identitiesOf(alloc *api.Allocation, node *api.Node) *identities {
 // loginFor returns what a verified login earns, or a [*fallback].
 func (known *identities) loginFor(l login, cluster hooks.Cluster) (earned, error) {
 	own, found := known.logins[identityOf(l.claims)]
-	method, flag := cluster.TaskAuthMethod, "--task-auth-method"
-	if own.Kind == widmgr.KindService {
-		method, flag = cluster.ServiceAuthMethod, "--service-auth-method"
-	}
 	switch {
 	case known.refusal != nil:
 		return own, fallBack(noSuchLogin, known.refusal)
 	case !found || !slices.Equal(own.audience, l.claims.Audience) || own.Cluster != consultoken.DefaultCluster:
 		return own, fallBack(noSuchLogin, errors.New("the JWT is none of the allocation's Consul identities"))
-	case l.AuthMethod != method:
-		return own, fallBack(otherAuthMethod, fmt.Errorf("the login is for auth method %q, but %s is %q", l.AuthMethod, flag, method))
+	}
+	if err := checkAuthMethod(l.AuthMethod, own.Kind == widmgr.KindService, cluster); err != nil {
+		return own, fallBack(otherAuthMethod, err)
 	}
 	return own, nil
+}
+
+// checkAuthMethod returns an error if Nomad has logged a workload in with another auth method than the hook would.
+func checkAuthMethod(used string, service bool, cluster hooks.Cluster) error {
+	method, flag := cluster.TaskAuthMethod, "--task-auth-method"
+	if service {
+		method, flag = cluster.ServiceAuthMethod, "--service-auth-method"
+	}
+	if used != method {
+		return fmt.Errorf("the login is for auth method %q, but %s is %q", used, flag, method)
+	}
+	return nil
 }

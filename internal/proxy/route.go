@@ -18,6 +18,7 @@ const (
 	loginPath  = "/v1/acl/login"
 	logoutPath = "/v1/acl/logout"
 	selfPath   = "/v1/acl/token/self"
+	agentPath  = "/v1/agent/self"
 	// readBackWithin is how long Nomad tries to read a new token back.
 	readBackWithin = 10 * time.Second
 	// logoutWait is how long a logout is held for its effect. The rest goes on behind.
@@ -33,6 +34,12 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		p.serveLogout(w, r)
 	case "GET " + selfPath:
 		p.serveSelf(w, r)
+	case "GET " + agentPath:
+		// This is Nomad's first call, and may be an idle client's only one.
+		if p.options.Upstream.IsNodeToken(transport.RequestToken(r)) {
+			p.used.Store(true)
+		}
+		p.forward.ServeHTTP(w, r)
 	case "GET " + consul.ProxyInfoPath:
 		writeJSON(w, consul.ProxyInfo{
 			BudgetSeconds: p.options.Budget.Seconds(), Version: p.options.Version, Problems: p.Problems(),
