@@ -73,7 +73,7 @@ func (c *acl) login(ctx context.Context, spec Spec, jwt redact.Secret) (Token, e
 		return err
 	}, jwt)
 	if err != nil {
-		return Token{}, WithCause(Classify(err).atLogin(), err)
+		return Token{}, WithCause(Classify(err).AtLogin(), err)
 	}
 	// A later logout with an empty secret would end the agent's own token.
 	if created.SecretID == "" || created.AccessorID == "" {

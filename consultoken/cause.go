@@ -166,9 +166,9 @@ func isTLSFault(err error) bool {
 	return untrusted || notTLS || errors.Is(err, http.ErrSchemeMismatch) || ok && operation.Op == "remote error"
 }
 
-// atLogin reclassifies the answers that mean something else to a login, which
+// AtLogin reclassifies the answers that mean something else to a login, which
 // carries no token that could be unknown or lack a permission.
-func (c Cause) atLogin() Cause {
+func (c Cause) AtLogin() Cause {
 	switch c {
 	case CauseTokenNotFound:
 		return CauseAuthMethodMissing

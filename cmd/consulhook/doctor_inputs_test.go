@@ -18,6 +18,7 @@ import (
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/testutil"
@@ -69,7 +70,7 @@ func doctorInputCases() []doctorCase {
 		{name: "by the name of a real node", system: job, level: info, code: doctor.LoginAllowed, says: []string{`service identity "agent-nomad1"`},
 			cause: func(r *doctorRun) { r.job(doctorJob{group: `service { name = "agent-${node.unique.name}" }`}) }},
 		{name: "as Nomad's server refuses it", system: job, level: fault, code: doctor.NameRefused, says: []string{"order_db"}, cause: input("name-underscore")},
-		{name: "of the job's region", system: job, level: fault, code: doctor.JWTSignature, says: []string{`in region "west"`, "--auth-method NAME"},
+		{name: "of the job's region", system: job, level: fault, code: doctor.Code(consultoken.CauseJWTSignature), says: []string{`in region "west"`, "--auth-method NAME"},
 			cause: input("region-west", (*doctorRun).useStrictNomad),
 			then: func(r *doctorRun, _ doctor.Finding, all doctorFindings) {
 				must.SliceEmpty(r.t, all.of(consul).at(fault))
@@ -129,13 +130,13 @@ func doctorInputCases() []doctorCase {
 			cause: localToken(func(c *doctorCluster) *testutil.Consul { return c.replicating })},
 		{name: "without token replication", system: consul, level: fault, code: doctor.TokenLocal, says: []string{`local to datacenter "dc1"`, `in "dc2"`},
 			cause: localToken(func(c *doctorCluster) *testutil.Consul { return c.secondary })},
-		{name: "in a datacenter that replicates tokens", system: consul, level: fault, code: doctor.TokenNotFound,
+		{name: "in a datacenter that replicates tokens", system: consul, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound),
 			cause: func(r *doctorRun) { r.set(r.replicating.Env(uuid.NewString())...) }},
-		{system: consul, level: fault, code: doctor.NoReplication, cause: func(r *doctorRun) { r.set(r.secondary.Env(r.consul.ManagementToken)...) }},
+		{system: consul, level: fault, code: doctor.Code(consultoken.CauseNoReplication), cause: func(r *doctorRun) { r.set(r.secondary.Env(r.consul.ManagementToken)...) }},
 
-		{name: "the keys are behind mutual TLS", system: consul, level: fault, code: doctor.JWKSUnreachable, says: []string{"verify_https_client", "bootstrap --copy-keys --auth-method n"},
+		{name: "the keys are behind mutual TLS", system: consul, level: fault, code: doctor.Code(consultoken.CauseJWKSUnreachable), says: []string{"verify_https_client", "bootstrap --copy-keys --auth-method n"},
 			cause: (*doctorRun).guardKeys},
-		{name: "and Nomad demands certificates", system: consul, level: fault, code: doctor.AuthMethodMissing, says: []string{"verify_https_client", "--copy-keys"},
+		{name: "and Nomad demands certificates", system: consul, level: fault, code: doctor.Code(consultoken.CauseAuthMethodMissing), says: []string{"verify_https_client", "--copy-keys"},
 			cause: func(r *doctorRun) { r.set(r.strict.Env()...); r.add("--task-auth-method", "absent") }},
 	}
 }

@@ -7,6 +7,7 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -29,7 +30,7 @@ func doctorSecondNomadCase() doctorCase {
 			})}
 			second.west = testutil.StartNomad(t, testutil.NomadOptions{Primary: second.nomad})
 			*r = *second.newRun(t)
-			r.findings().at(doctor.Error).find(t, doctor.AuthMethodMissing, "--auth-method "+method)
+			r.findings().at(doctor.Error).find(t, doctor.Code(consultoken.CauseAuthMethodMissing), "--auth-method "+method)
 			r.shell("consulhook bootstrap --only auth-methods --copy-keys --auth-method " + method)
 			r.mustTellTheNomadsApart(first)
 			rotate(t, second.west, nomadapi.KeyringRotateOptions{PublishTime: time.Now().Add(time.Hour).UnixNano()})
@@ -42,7 +43,7 @@ func doctorSecondNomadCase() doctorCase {
 			rotate(r.t, r.nomad, nomadapi.KeyringRotateOptions{})
 			all := r.findings()
 			all.at(doctor.Warning).find(r.t, doctor.StaticKeys, copyKeys)
-			all.at(doctor.Error).find(r.t, doctor.JWTSignature, copyKeys)
+			all.at(doctor.Error).find(r.t, doctor.Code(consultoken.CauseJWTSignature), copyKeys)
 			r.awaitEvent(r.nomad.Submit(r.t, doctorJob{id: "refused", task: "consul {}"}.hcl()), "Setup Failure")
 			refused := r.newRun(r.t)
 			refused.add("--job", "refused")

@@ -293,8 +293,11 @@ func TestDoctorCodesAreCausedAndDocumented(t *testing.T) {
 	must.Eq(t, documented, slices.Compact(slices.Sorted(slices.Values(caused))))
 	source, err := os.ReadFile("../../internal/doctor/finding.go")
 	must.NoError(t, err)
-	declared := regexp.MustCompile(`(?m)^\t\w+ +(Code = |= Code\()`).FindAllString(string(source), -1)
-	must.Len(t, len(declared), documented)
+	declared := regexp.MustCompile(`Code = "(.+)"`).FindAllStringSubmatch(string(source), -1)
+	must.SliceNotEmpty(t, declared)
+	for _, code := range declared {
+		must.SliceContains(t, documented, doctor.Code(code[1]))
+	}
 }
 
 func doctorName() string { return "n" + strings.ToLower(rand.Text()[:10]) }

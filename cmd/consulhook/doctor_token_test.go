@@ -10,6 +10,7 @@ import (
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -76,12 +77,12 @@ func doctorTokenCases() []doctorCase {
 			r.set("CONSUL_HTTP_TOKEN=")
 		}},
 
-		{system: consul, level: fault, code: doctor.TokenNotFound, says: []string{"CONSUL_HTTP_TOKEN"}, cause: set("CONSUL_HTTP_TOKEN=" + uuid.NewString())},
-		{system: nomad, level: fault, code: doctor.TokenNotFound, says: []string{"NOMAD_TOKEN", "accessor ID"}, cause: set("NOMAD_TOKEN=" + uuid.NewString())},
-		{name: "no UUID", system: nomad, level: fault, code: doctor.TokenNotFound, cause: set("NOMAD_TOKEN=change-me-please")},
-		{name: "two lines", system: nomad, level: fault, code: doctor.TokenNotFound, cause: set("NOMAD_TOKEN=" + uuid.NewString() + "\n" + uuid.NewString())},
-		{name: "two lines", system: consul, level: fault, code: doctor.TokenNotFound, cause: set("CONSUL_HTTP_TOKEN=" + uuid.NewString() + "\n" + uuid.NewString())},
-		{name: "on newer Consul", system: consul, level: fault, code: doctor.TokenNotFound, cause: func(r *doctorRun) {
+		{system: consul, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound), says: []string{"CONSUL_HTTP_TOKEN"}, cause: set("CONSUL_HTTP_TOKEN=" + uuid.NewString())},
+		{system: nomad, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound), says: []string{"NOMAD_TOKEN", "accessor ID"}, cause: set("NOMAD_TOKEN=" + uuid.NewString())},
+		{name: "no UUID", system: nomad, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound), cause: set("NOMAD_TOKEN=change-me-please")},
+		{name: "two lines", system: nomad, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound), cause: set("NOMAD_TOKEN=" + uuid.NewString() + "\n" + uuid.NewString())},
+		{name: "two lines", system: consul, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound), cause: set("CONSUL_HTTP_TOKEN=" + uuid.NewString() + "\n" + uuid.NewString())},
+		{name: "on newer Consul", system: consul, level: fault, code: doctor.Code(consultoken.CauseTokenNotFound), cause: func(r *doctorRun) {
 			r.proxy(consul).Inject(testutil.Match{}, testutil.NewerConsul())
 			r.set("CONSUL_HTTP_TOKEN=" + uuid.NewString())
 		}},

@@ -16,6 +16,7 @@ import (
 	"github.com/hashicorp/consul/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/doctor"
 	"github.com/consulhook/consulhook/testutil"
@@ -102,28 +103,28 @@ func doctorTrustCases() []doctorCase {
 		}},
 		{name: "exec's method may have a TTL", system: consul, level: info, code: doctor.Trusted,
 			cause: doctorTrusting(func(m *doctorMethod) { m.name, m.ttl = m.name+"-exec", time.Hour })},
-		{system: consul, level: fault, code: doctor.AuthMethodMissing, says: []string{`"absent"`}, cause: func(r *doctorRun) { r.add("--task-auth-method", "absent") }},
-		{name: "the one that Nomad's agent names", system: consul, level: fault, code: doctor.AuthMethodMissing, says: []string{`"theirs"`},
+		{system: consul, level: fault, code: doctor.Code(consultoken.CauseAuthMethodMissing), says: []string{`"absent"`}, cause: func(r *doctorRun) { r.add("--task-auth-method", "absent") }},
+		{name: "the one that Nomad's agent names", system: consul, level: fault, code: doctor.Code(consultoken.CauseAuthMethodMissing), says: []string{`"theirs"`},
 			cause: func(r *doctorRun) { r.rewriteAgent(doctor.Nomad, `"nomad-workloads"`, `"theirs"`) }},
-		{system: consul, level: fault, code: doctor.JWTAudience, says: []string{`Nomad signs for "consul.io"`, `takes "consul.example"`},
+		{system: consul, level: fault, code: doctor.Code(consultoken.CauseJWTAudience), says: []string{`Nomad signs for "consul.io"`, `takes "consul.example"`},
 			cause: doctorTrusting(func(m *doctorMethod) { m.config.BoundAudiences = []string{"consul.example"} })},
-		{name: "where Nomad's defaults cannot be read", system: consul, level: warning, code: doctor.JWTAudience, cause: func(r *doctorRun) {
+		{name: "where Nomad's defaults cannot be read", system: consul, level: warning, code: doctor.Code(consultoken.CauseJWTAudience), cause: func(r *doctorRun) {
 			r.set("NOMAD_TOKEN=" + r.nomad.NewToken(r.t, `node { policy = "read" }`))
 			r.trust(func(m *doctorMethod) { m.config.BoundAudiences = nil })
 		}},
-		{system: consul, level: fault, code: doctor.JWTIssuer, says: []string{"no issuer", `"https://other.invalid"`},
+		{system: consul, level: fault, code: doctor.Code(consultoken.CauseJWTClaims), says: []string{"no issuer", `"https://other.invalid"`},
 			cause: doctorTrusting(func(m *doctorMethod) { m.config.BoundIssuer = "https://other.invalid" })},
-		{name: "another issuer", system: consul, level: fault, code: doctor.JWTIssuer, says: []string{`"https://nomad.invalid"`, `"https://other.invalid"`}, cause: func(r *doctorRun) {
+		{name: "another issuer", system: consul, level: fault, code: doctor.Code(consultoken.CauseJWTClaims), says: []string{`"https://nomad.invalid"`, `"https://other.invalid"`}, cause: func(r *doctorRun) {
 			r.set(r.strict.Env()...)
 			r.trust(func(m *doctorMethod) { m.config.BoundIssuer = "https://other.invalid" })
 		}},
-		{name: "another cluster's URL", system: consul, level: fault, code: doctor.JWTSignature, says: []string{"Nomad has the keys", "from its JWKSURL http://"},
+		{name: "another cluster's URL", system: consul, level: fault, code: doctor.Code(consultoken.CauseJWTSignature), says: []string{"Nomad has the keys", "from its JWKSURL http://"},
 			cause: func(r *doctorRun) { r.set(r.strict.Env()...) }},
-		{name: "another cluster's key", system: consul, level: fault, code: doctor.JWTSignature, says: []string{"from its JWTValidationPubKeys"}, cause: func(r *doctorRun) {
+		{name: "another cluster's key", system: consul, level: fault, code: doctor.Code(consultoken.CauseJWTSignature), says: []string{"from its JWTValidationPubKeys"}, cause: func(r *doctorRun) {
 			r.trust(func(m *doctorMethod) { m.config.JWKSURL, m.config.JWTValidationPubKeys = "", doctorKeys(r.t, r.strict) })
 		}},
 		{name: "a copy of the keys that is complete", system: consul, level: info, code: doctor.Trusted, cause: (*doctorRun).useStrictNomad},
-		{system: consul, level: warning, code: doctor.JWKSUnreachable, cause: func(r *doctorRun) {
+		{system: consul, level: warning, code: doctor.Code(consultoken.CauseJWKSUnreachable), cause: func(r *doctorRun) {
 			proxy := testutil.StartProxy(r.t, r.nomad.Address)
 			r.trust(func(m *doctorMethod) { m.config.JWKSURL = "http://" + proxy.Address + "/.well-known/jwks.json" })
 			proxy.Down()

@@ -13,6 +13,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 	"github.com/consulhook/consulhook/taskenv"
@@ -44,7 +45,7 @@ type allocation struct {
 	// historyLost is set if Nomad has dropped the version of the job that the allocation started with.
 	historyLost bool
 	// logins is when it made its logins.
-	logins window
+	logins nomad.Window
 	// hooked is set if the proxy or the hook makes the logins on its node.
 	hooked bool
 	// agent is its Consul agent. catalog is nil if it was not read, and view if that is not the agent which doctor asks.
@@ -96,7 +97,7 @@ const standIn = "none"
 func newAllocation(alloc *api.Allocation, node *api.Node) *allocation {
 	alloc.ClientStatus = settledStatus(alloc.ClientStatus, alloc.TaskStates)
 	a := &allocation{Allocation: alloc, nodeIDs: []string{node.ID}, agent: consulNodeOf(node), nomadVersion: node.Attributes["nomad.version"]}
-	a.nodeRead, a.logins = node.Datacenter != "", loginWindow(alloc.CreateTime, alloc.TaskStates)
+	a.nodeRead, a.logins = node.Datacenter != "", nomad.LoginWindow(alloc.CreateTime, alloc.TaskStates)
 	if a.group, a.unplanned = taskenv.Group(alloc); a.unplanned != nil {
 		a.group = &api.TaskGroup{}
 		return a
@@ -158,7 +159,7 @@ func (a *allocation) addTasks(templates []jobplan.Templates) {
 // templateEvent returns the event that says what a task's templates wait for or failed on, or "".
 func templateEvent(task api.TaskState) string {
 	for i, event := range slices.Backward(task.Events) {
-		waits := i == len(task.Events)-1 && task.State == taskPending && strings.HasPrefix(event.DisplayMessage, "Missing: ")
+		waits := i == len(task.Events)-1 && task.State == nomad.TaskPending && strings.HasPrefix(event.DisplayMessage, "Missing: ")
 		if waits || task.Failed && strings.HasPrefix(event.DisplayMessage, "Template failed") && len(jobtemplate.Awaited(event.DisplayMessage)) > 0 {
 			return event.DisplayMessage
 		}
@@ -206,36 +207,16 @@ func (a *allocation) replace() string {
 
 // settledStatus counts an allocation as failed once its set-up has. Nomad says "pending" for a moment longer.
 func settledStatus(clientStatus string, tasks map[string]*api.TaskState) string {
-	if clientStatus == api.AllocClientStatusPending && setupFailure(tasks) != nil {
+	if clientStatus == api.AllocClientStatusPending && nomad.SetupFailure(tasks) != nil {
 		return api.AllocClientStatusFailed
 	}
 	return clientStatus
 }
 
-// setupFailure returns the newest event that says why an allocation could not be set up, or nil. Every task gets the same.
-func setupFailure(tasks map[string]*api.TaskState) (newest *api.TaskEvent) {
-	for _, task := range tasks {
-		for _, event := range cmp.Or(task, &api.TaskState{}).Events {
-			if event.Type == api.TaskSetupFailure && (newest == nil || event.Time > newest.Time) {
-				newest = event
-			}
-		}
-	}
-	return newest
-}
-
-// holdsTokens reports whether an allocation has made its logins, and has not ended.
-func holdsTokens(clientStatus string, tasks map[string]*api.TaskState) bool {
-	return clientStatus == api.AllocClientStatusRunning || clientStatus == api.AllocClientStatusPending && isSetUp(tasks)
-}
-
-// isSetUp reports whether a task has an event after "Received", which happens only after the logins.
-func isSetUp(tasks map[string]*api.TaskState) bool { return !loginWindow(0, tasks).end.IsZero() }
-
 func allocationID(a *allocation) string { return a.ID }
 
 func (a *allocation) live() bool {
-	return !a.planned && a.DesiredStatus == api.AllocDesiredStatusRun && holdsTokens(a.ClientStatus, a.TaskStates)
+	return !a.planned && a.DesiredStatus == api.AllocDesiredStatusRun && nomad.HoldsTokens(a.ClientStatus, a.TaskStates)
 }
 
 func (a *allocation) hasServices() bool {
@@ -244,18 +225,12 @@ func (a *allocation) hasServices() bool {
 
 func (a *allocation) hasAgent() bool { return a.agent.name != "" && consul.FitsInURL(a.agent.name) }
 
-const (
-	taskPending = "pending"
-	taskRunning = "running"
-	taskDead    = "dead"
-)
-
 func (a *allocation) stateOf(task string) api.TaskState {
 	return *cmp.Or(a.TaskStates[task], &api.TaskState{})
 }
 
 // started reports whether the task runs, and so has rendered its templates.
-func (t *task) started() bool { return t.alloc.stateOf(t.spec.Name).State == taskRunning }
+func (t *task) started() bool { return t.alloc.stateOf(t.spec.Name).State == nomad.TaskRunning }
 
 // held returns the workload's token if that is known, and else the one that a login would get now, which may be nil.
 func (w *workload) held() *workloadToken {
@@ -268,16 +243,16 @@ func (w *workload) held() *workloadToken {
 
 // needsToken is false once the workload's task has ended.
 func (w *workload) needsToken() bool {
-	return w.hasIdentity && w.alloc.stateOf(w.Task).State != taskDead
+	return w.hasIdentity && w.alloc.stateOf(w.Task).State != nomad.TaskDead
 }
 
 // isRegistered reports whether Nomad should have the workload in Consul now.
 func (w *workload) isRegistered() bool {
 	if w.Kind != widmgr.KindService || w.Task != "" {
-		return w.Kind == widmgr.KindService && w.alloc.stateOf(w.Task).State == taskRunning
+		return w.Kind == widmgr.KindService && w.alloc.stateOf(w.Task).State == nomad.TaskRunning
 	}
 	return slices.ContainsFunc(w.alloc.group.Tasks, func(task *api.Task) bool {
-		return (task.Lifecycle == nil || task.Lifecycle.Hook != api.TaskLifecycleHookPoststop) && w.alloc.stateOf(task.Name).State != taskDead
+		return (task.Lifecycle == nil || task.Lifecycle.Hook != api.TaskLifecycleHookPoststop) && w.alloc.stateOf(task.Name).State != nomad.TaskDead
 	})
 }
 

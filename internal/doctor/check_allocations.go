@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/bypass"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -38,7 +39,7 @@ func causeInText(text string) consultoken.Cause {
 
 // checkSetup reads the event of an allocation that Nomad could not set up.
 func checkSetup(f *facts, a *allocation) (findings []Finding) {
-	failure := cmp.Or(setupFailure(a.TaskStates), &api.TaskEvent{})
+	failure := cmp.Or(nomad.SetupFailure(a.TaskStates), &api.TaskEvent{})
 	event := f.hidden.hide(cmp.Or(failure.DisplayMessage, failure.Message))
 	for _, match := range stockLogin.FindAllStringSubmatch(event, -1) {
 		kind, name := widmgr.Kind(match[1]), match[2]
@@ -60,11 +61,7 @@ func checkSetup(f *facts, a *allocation) (findings []Finding) {
 }
 
 func (f *facts) failedLogin(w *workload, subject, text string) Finding {
-	cause := causeInText(text)
-	// A login carries no token that could be unknown, or lack a permission.
-	cause = cmp.Or(map[consultoken.Cause]consultoken.Cause{
-		consultoken.CauseTokenNotFound: consultoken.CauseAuthMethodMissing, consultoken.CausePermissionDenied: consultoken.CauseNoBinding,
-	}[cause], cause)
+	cause := causeInText(text).AtLogin()
 	fix := cause.Explain().Fix + ifTooManyConnections(Consul, text)
 	predictable := []consultoken.Cause{consultoken.CauseAuthMethodMissing, consultoken.CauseNoBinding, consultoken.CauseJWTAudience, consultoken.CauseJWTSignature}
 	switch {
@@ -169,7 +166,7 @@ func (w *workload) replaced() bool {
 	if w.oldest == nil || w.added || w.alloc.historyLost && w.Kind == widmgr.KindService {
 		return false
 	}
-	late := w.oldest.CreateTime.Sub(w.alloc.logins.end)
+	late := w.oldest.CreateTime.Sub(w.alloc.logins.End)
 	// Nomad logs in before it registers anything, and Consul's indexes show that order whatever the clocks say.
 	if first := w.alloc.firstRegistered(); first > 0 {
 		return w.oldest.CreateIndex > first || late > maxDoubtfulSkew
@@ -185,7 +182,7 @@ func (f *facts) whyNotSwapped(w *workload) string {
 		return ""
 	}
 	ends := w.oldest.ExpirationTime
-	expired := ends != nil && f.now.Add(maxSkew).After(w.alloc.logins.start.Add(ends.Sub(w.oldest.CreateTime)))
+	expired := ends != nil && f.now.Add(maxSkew).After(w.alloc.logins.Start.Add(ends.Sub(w.oldest.CreateTime)))
 	past := find(bypass.InGroup(w.alloc.group, route), func(past bypass.Workload) bool { return !past.Unsure && slices.Contains(w.holders(), past.Task) })
 	switch swapsDeleted := w.alloc.NodeID == f.nomad.nodeID && f.probe.isProxy() && f.probe.SwapsDeleted; {
 	case route.Proxy == "":
@@ -203,7 +200,7 @@ func checkFirstToken(f *facts, w *workload) []Finding {
 	if !w.replaced() || !w.needsToken() {
 		return nil
 	}
-	holders := where(w.holders(), func(task string) bool { return w.alloc.stateOf(task).State != taskDead })
+	holders := where(w.holders(), func(task string) bool { return w.alloc.stateOf(task).State != nomad.TaskDead })
 	route, known := f.route(w.alloc.NodeID)
 	switch why := f.whyNotSwapped(w); {
 	case !known:

@@ -8,6 +8,7 @@ import (
 
 	consulapi "github.com/hashicorp/consul/api"
 
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/testutil"
 
 	"github.com/hashicorp/nomad/api"
@@ -41,7 +42,7 @@ func afterSetupFailure(t *testing.T, causes ...string) []Finding {
 	t.Helper()
 	a := running(t, 0, 100, "web")
 	event := &api.TaskEvent{Type: api.TaskSetupFailure, DisplayMessage: "pre-run hook \"consul\" failed: errors occurred:\n\t* " + strings.Join(causes, "\n\t* ") + "\n\n"}
-	a.TaskStates["app"] = &api.TaskState{State: taskDead, Failed: true, Events: []*api.TaskEvent{event}}
+	a.TaskStates["app"] = &api.TaskState{State: nomad.TaskDead, Failed: true, Events: []*api.TaskEvent{event}}
 	return checkSetup(soundFacts(), a)
 }
 
@@ -60,10 +61,10 @@ func TestOnlyATemplateThatStillHoldsATaskBackCounts(t *testing.T) {
 		return templateEvent(api.TaskState{State: state, Failed: hasFailed,
 			Events: mapped(messages, func(message string) *api.TaskEvent { return &api.TaskEvent{DisplayMessage: message} })})
 	}
-	test.Eq(t, missing, event(taskPending, false, "Building Task Directory", missing))
-	test.Eq(t, "", event(taskPending, false, missing, "Downloading image"))
-	test.Eq(t, "", event(taskRunning, false, missing, "Task started by client"))
-	test.Eq(t, failed, event(taskDead, true, missing, failed, "Unhealthy because of failed task"))
+	test.Eq(t, missing, event(nomad.TaskPending, false, "Building Task Directory", missing))
+	test.Eq(t, "", event(nomad.TaskPending, false, missing, "Downloading image"))
+	test.Eq(t, "", event(nomad.TaskRunning, false, missing, "Task started by client"))
+	test.Eq(t, failed, event(nomad.TaskDead, true, missing, failed, "Unhealthy because of failed task"))
 }
 
 func TestRestartRisks(t *testing.T) {

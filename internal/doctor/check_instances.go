@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/consul/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
-	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
 )
 
 const (
@@ -92,7 +92,7 @@ func (w *workload) nameOf(id string) string {
 // maySee asks whether the catalog shows an instance to doctor's token.
 func (w *workload) maySee(id string) []question {
 	return ownToken.asks(w.alloc.agent.datacenter,
-		jobtemplate.Need{Resource: "node", Name: w.alloc.agent.name, Access: "read"}, jobtemplate.Need{Resource: "service", Name: w.nameOf(id), Access: "read"})
+		aclrules.Need{Resource: "node", Name: w.alloc.agent.name, Access: "read"}, aclrules.Need{Resource: "service", Name: w.nameOf(id), Access: "read"})
 }
 
 func checkInstances(f *facts, w *workload) (findings []Finding) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/agentproc"
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
 	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
@@ -59,10 +61,15 @@ func checkRegion(f *facts, j *job) []Finding {
 	return findings
 }
 
-func checkPlacements(_ *facts, j *job) []Finding {
-	return mapped(j.refusals, func(refusal string) Finding {
-		return nameRefused(refusal).andFix("; or give those nodes the value, or keep the job off them with a constraint")
-	})
+func checkPlacements(_ *facts, j *job) (findings []Finding) {
+	for _, p := range j.placements {
+		for _, reason := range slices.Sorted(maps.Keys(p.Refusals)) {
+			on := p.Refusals[reason]
+			findings = append(findings, nameRefused(reason).about(fmt.Sprintf("on %d of the %s that could run it (%s)", len(on), count(len(p.Nodes), "node"), firstFew(on))).
+				andFix("; or give those nodes the value, or keep the job off them with a constraint"))
+		}
+	}
+	return findings
 }
 
 // checkCoverage says which logins were not predicted.
@@ -154,7 +161,7 @@ func (f *facts) predict(m *method, w *workload) (p prediction) {
 			absent, creations = append(absent, b.String()), append(creations, createTarget(b))
 		} else {
 			gets = append(gets, b.String())
-			token.add(b)
+			token.Bind(b.Rule.ACLBindingRule, b.Name)
 		}
 	}
 	why, create := consultoken.CauseNoBinding.Explain().Why, "run "+strings.Join(distinct(creations), " and ")
@@ -251,13 +258,13 @@ func checkGateway(f *facts, w *workload) []Finding {
 	}
 	token, rules := *w.login.token, f.acls.rulesOf(w.login.token, w.alloc.datacenter)
 	var names []string
-	var lacking []jobtemplate.Need
+	var lacking []aclrules.Need
 	for _, service := range where(connect.Gateway.Terminating.Services, isSet) {
-		need := jobtemplate.Need{Resource: "service", Name: service.Name, Access: "write"}
+		need := aclrules.Need{Resource: "service", Name: service.Name, Access: "write"}
 		if service.Name == "*" {
 			need.Name, need.Prefix = everyName, true
 		}
-		if _, all := meets(rules, need); !all {
+		if _, all := rules.Meets(need); !all {
 			names, lacking = append(names, service.Name), append(lacking, need)
 		}
 	}
@@ -283,7 +290,7 @@ func (w *workload) remoteUpstreams() (reads []jobtemplate.Read) {
 	for _, upstream := range where(connect.SidecarService.Proxy.Upstreams, isSet) {
 		read := jobtemplate.Read{Call: fmt.Sprintf("upstream %q", upstream.DestinationName), Datacenter: upstream.Datacenter}
 		if len(taskenv.References(read.Datacenter)) == 0 {
-			read.Needs = []jobtemplate.Need{{Resource: "service", Name: upstream.DestinationName, Access: "read"}, {Resource: "node", Access: "read", Prefix: true}}
+			read.Needs = []aclrules.Need{{Resource: "service", Name: upstream.DestinationName, Access: "read"}, {Resource: "node", Access: "read", Prefix: true}}
 		}
 		reads = append(reads, read)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/widmgr"
@@ -32,8 +33,8 @@ func TestPredictingALogin(t *testing.T) {
 		{api.ACLBindingRule{BindType: role, BindName: "${value.nomad_namespace}"}, RoleMissing, `no role "default"`},
 		{*workloadauth.TaskRule(""), NoRuleMatches, `value.nomad_service = "Web"`},
 		{api.ACLBindingRule{Selector: "value.", BindType: service, BindName: "web"}, NoRuleMatches, "`value.`"},
-		{api.ACLBindingRule{BindType: service, BindName: "${value.nomad_job_id}.x"}, BindName, `"shop.x"`},
-		{api.ACLBindingRule{BindType: service, BindName: "${value.unmapped}"}, BindName, "value.unmapped"},
+		{api.ACLBindingRule{BindType: service, BindName: "${value.nomad_job_id}.x"}, Code(consultoken.CauseBindName), `"shop.x"`},
+		{api.ACLBindingRule{BindType: service, BindName: "${value.unmapped}"}, Code(consultoken.CauseBindName), "value.unmapped"},
 		{api.ACLBindingRule{Selector: `value.team == "a"`, BindType: role, BindName: "shop"}, NotChecked, "extra_claims"},
 		{api.ACLBindingRule{BindType: role, BindName: "${value.team}"}, NotChecked, "extra_claims"},
 	} {

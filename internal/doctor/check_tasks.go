@@ -94,9 +94,9 @@ func (f *facts) judgeReads(t *task) []Finding {
 }
 
 // needsOf stands in for the needs of a read whose name is computed.
-func needsOf(read jobtemplate.Read) []jobtemplate.Need {
+func needsOf(read jobtemplate.Read) []aclrules.Need {
 	if read.Resource != "" && len(read.Needs) == 0 {
-		return []jobtemplate.Need{{Resource: read.Resource, Access: "read", Prefix: true}}
+		return []aclrules.Need{{Resource: read.Resource, Access: "read", Prefix: true}}
 	}
 	return read.Needs
 }
@@ -136,14 +136,14 @@ func (f *facts) withoutIdentity(t *task) Finding {
 // verdicts sorts a task's reads by what its token's rules make of them.
 type verdicts struct {
 	denied, partial, unknown []jobtemplate.Read
-	lacking                  []jobtemplate.Need
+	lacking                  []aclrules.Need
 }
 
 func (v *verdicts) add(read jobtemplate.Read, rules aclrules.Rules) {
-	var lacking []jobtemplate.Need
+	var lacking []aclrules.Need
 	partial := false
 	for _, need := range read.Needs {
-		some, all := meets(rules, need)
+		some, all := rules.Meets(need)
 		if !some {
 			lacking = append(lacking, need)
 		}
@@ -218,7 +218,7 @@ func (f *facts) deniedFix(t *task, v verdicts) string {
 		return "a new login would be allowed this, so " + a.replace()
 	}
 	grant := f.acls.grantCommands(*token, v.lacking)
-	keys := where(v.lacking, func(need jobtemplate.Need) bool { return need.Resource == "key" })
+	keys := where(v.lacking, func(need aclrules.Need) bool { return need.Resource == "key" })
 	if len(keys) == 0 {
 		return grant
 	}
@@ -233,7 +233,7 @@ func (f *facts) deniedFix(t *task, v verdicts) string {
 		steps = append(steps, fmt.Sprintf("run `consulhook bootstrap --job-keys %s%s` with bootstrap's usual flags, after which this job's new allocations, and no others, may read %q",
 			word(a.Namespace+"/"+job), bootstrapFlag(token.method), prefix))
 	}
-	if slices.ContainsFunc(keys, func(key jobtemplate.Need) bool { return !strings.HasPrefix(key.Name, prefix) }) {
+	if slices.ContainsFunc(keys, func(key aclrules.Need) bool { return !strings.HasPrefix(key.Name, prefix) }) {
 		steps = append(steps, fmt.Sprintf("keep the job's keys under %q", prefix))
 	}
 	return joinSet(strings.Join(steps, ", and "), "or, to grant more widely, "+grant)

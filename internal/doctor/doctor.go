@@ -61,11 +61,11 @@ type JobFile struct {
 }
 
 // Run returns the findings: Consul's, Nomad's, then those of jobs and allocations.
+// It leaves idle connections open, since the program ends afterwards.
 func Run(ctx context.Context, options Options) []Finding {
 	ctx, cancel := context.WithTimeout(ctx, options.Limit)
 	defer cancel()
 	g := newGatherer(options)
-	defer g.close()
 	g.gather(ctx)
 	findings := checkAll(g.facts)
 

@@ -17,6 +17,7 @@ import (
 	"github.com/consulhook/consulhook/internal/consul/bindingrule"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/fleet"
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -275,9 +276,8 @@ type job struct {
 	knownRegions []string
 	trust        trust
 	// groups holds a plan for each set of names that a group gets on the real nodes.
-	groups []*allocation
-	// refusals are the names that do not work on some of the nodes that could run their group.
-	refusals []string
+	groups     []*allocation
+	placements []jobplan.Placement
 	// uncheckedFrom is the first group past the limit on logins. tooCostly is set past the limit on steps.
 	uncheckedFrom string
 	tooCostly     bool

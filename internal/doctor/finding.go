@@ -30,28 +30,17 @@ const (
 )
 
 // Code names a kind of finding. Its values are stable. Where a
-// [consultoken.Cause] applies, the code is that cause.
+// [consultoken.Cause] applies, the code is that cause, and is not listed here.
 type Code string
 
 // The codes.
 const (
-	Connected       Code = "connected"
-	BadSetting      Code = "bad-setting"
-	Unreachable          = Code(consultoken.CauseUnreachable)
-	Timeout              = Code(consultoken.CauseTimeout)
-	TLS                  = Code(consultoken.CauseTLS)
-	WrongScheme     Code = "wrong-scheme"
-	NoLeader             = Code(consultoken.CauseNoLeader)
-	RateLimited          = Code(consultoken.CauseRateLimited)
-	ServerError          = Code(consultoken.CauseServerError)
-	Rejected             = Code(consultoken.CauseRejected)
-	EnterpriseOnly       = Code(consultoken.CauseEnterpriseOnly)
-	ACLsDisabled         = Code(consultoken.CauseACLsDisabled)
-	NotBootstrapped      = Code(consultoken.CauseNotBootstrapped)
-	NoReplication        = Code(consultoken.CauseNoReplication)
-	Version         Code = "version"
-	VersionTooOld   Code = "version-too-old"
-	NotChecked      Code = "not-checked"
+	Connected     Code = "connected"
+	BadSetting    Code = "bad-setting"
+	WrongScheme   Code = "wrong-scheme"
+	Version       Code = "version"
+	VersionTooOld Code = "version-too-old"
+	NotChecked    Code = "not-checked"
 
 	Proxy            Code = "proxy"
 	ProxyUnreachable Code = "proxy-unreachable"
@@ -62,7 +51,6 @@ const (
 
 	TokenValid           Code = "token-valid"
 	TokenMissing         Code = "token-missing"
-	TokenNotFound             = Code(consultoken.CauseTokenNotFound)
 	TokenExpired         Code = "token-expired"
 	TokenLocal           Code = "token-local"
 	TokenSwapped         Code = "token-swapped"
@@ -75,11 +63,6 @@ const (
 	UseRefused           Code = "use-refused"
 
 	Trusted               Code = "trusted"
-	AuthMethodMissing          = Code(consultoken.CauseAuthMethodMissing)
-	JWTAudience                = Code(consultoken.CauseJWTAudience)
-	JWTIssuer                  = Code(consultoken.CauseJWTClaims)
-	JWTSignature               = Code(consultoken.CauseJWTSignature)
-	JWKSUnreachable            = Code(consultoken.CauseJWKSUnreachable)
 	StaticKeys            Code = "static-keys"
 	ClaimMappings         Code = "claim-mappings"
 	MaxTokenTTL           Code = "max-token-ttl"
@@ -96,8 +79,6 @@ const (
 	LoginWrongName   Code = "login-wrong-name"
 	NoRuleMatches    Code = "no-rule-matches"
 	RoleMissing      Code = "role-missing"
-	BindName              = Code(consultoken.CauseBindName)
-	JWTExpired            = Code(consultoken.CauseJWTExpired)
 	TemplateNoToken  Code = jobplan.TemplateNoToken
 	TemplateDenied   Code = "template-denied"
 	GatewayDenied    Code = "gateway-denied"

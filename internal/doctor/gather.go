@@ -46,15 +46,6 @@ func newGatherer(options Options) *gatherer {
 	return g
 }
 
-func (g *gatherer) close() {
-	if g.askConsul.Client != nil {
-		g.askConsul.Close()
-	}
-	if g.askNomad.Client != nil {
-		g.askNomad.Close()
-	}
-}
-
 // gather first asks each system about itself alone. Later reads leave out one that
 // did not answer, so a system that hangs costs the other nothing but time.
 func (g *gatherer) gather(ctx context.Context) {

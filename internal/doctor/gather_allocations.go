@@ -166,7 +166,7 @@ func (g *gatherer) findTokens(ctx context.Context, datacenter string, allocation
 	if err != nil {
 		return err
 	}
-	matched := append(where(rivals, func(a *allocation) bool { return here(a) && holdsTokens(a.ClientStatus, a.TaskStates) }), allocations...)
+	matched := append(where(rivals, func(a *allocation) bool { return here(a) && nomad.HoldsTokens(a.ClientStatus, a.TaskStates) }), allocations...)
 	matchTokens(matched, tokens)
 
 	// A spare token casts no doubt on a loss if it is that of an allocation which was not looked at.

@@ -6,10 +6,8 @@ import (
 	"maps"
 	"net"
 	"net/http"
-	"net/url"
 	"os"
 	"slices"
-	"strings"
 
 	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/nomad/api"
@@ -58,11 +56,6 @@ func (g *gatherer) readTrust(ctx context.Context) {
 	}
 }
 
-// forKeys limits a wait for keys, since the jobs are read afterwards and may have the same time limit.
-func (g *gatherer) forKeys(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(ctx, g.options.Timeout/3)
-}
-
 func (g *gatherer) readMethod(ctx context.Context, client *consul.Client, name string) (m *method, err error) {
 	m = &method{name: name, signs: g.trust.signs}
 	if m.stored, err = client.AuthMethod(ctx, name); err != nil || !m.isJWT() {
@@ -76,7 +69,8 @@ func (g *gatherer) readMethod(ctx context.Context, client *consul.Client, name s
 	m.rules = bindingrule.Parse(rules...)
 	// Without Nomad's keys there is nothing to compare, and the method's URL is likely down with Nomad.
 	if err == nil && len(m.signs.keys) > 0 {
-		ctx, cancel := g.forKeys(ctx)
+		// The jobs are read afterwards, and may have the same time limit.
+		ctx, cancel := context.WithTimeout(ctx, g.options.Timeout/3)
 		defer cancel()
 		m.trusted, m.source, m.fetchErr = jwks.TrustedBy(ctx, m.config)
 	}
@@ -85,7 +79,7 @@ func (g *gatherer) readMethod(ctx context.Context, client *consul.Client, name s
 
 // readKeysOfRegions is for a copy of the keys, which may serve several regions.
 func (g *gatherer) readKeysOfRegions(ctx context.Context) {
-	ctx, cancel := g.forKeys(ctx)
+	ctx, cancel := context.WithTimeout(ctx, g.options.Timeout/3)
 	defer cancel()
 	regions, err := g.askNomad.Regions(ctx)
 	g.nomad.keysIn = map[string]jwks.Keys{}
@@ -97,8 +91,8 @@ func (g *gatherer) readKeysOfRegions(ctx context.Context) {
 
 // probeConsulAddress asks the address in the agent's consul block whether it is `consulhook proxy`.
 func (g *gatherer) probeConsulAddress(ctx context.Context) {
-	block, p := g.nomad.agent.consul(), &probe{asNomad: !g.env.inTask() && isThisHost(g.nomad.endpoint.url)}
-	if !g.nomad.agent.looksForConsul() || isLoopback(block.Addr) && !p.asNomad {
+	block, p := g.nomad.agent.consul(), &probe{asNomad: !g.env.inTask() && request.IsThisMachine(request.Host(g.nomad.endpoint.url))}
+	if !g.nomad.agent.looksForConsul() || request.IsLoopback(request.Host(block.Addr)) && !p.asNomad {
 		return
 	}
 	config := consulapi.DefaultConfig()
@@ -108,7 +102,7 @@ func (g *gatherer) probeConsulAddress(ctx context.Context) {
 		config.Scheme = "https"
 	}
 	// Like Nomad, judge the certificate by that block alone, whatever CONSUL_TLS_SERVER_NAME and CONSUL_CACERT say here.
-	config.TLSConfig.Address = net.JoinHostPort(hostOf(block.Addr), "")
+	config.TLSConfig.Address = net.JoinHostPort(request.Host(block.Addr), "")
 	config.TLSConfig.InsecureSkipVerify = block.VerifySSL != nil && !*block.VerifySSL
 	if file, err := os.Stat(block.CAFile); p.asNomad && err == nil && file.Mode().IsRegular() {
 		if _, err := os.ReadFile(block.CAFile); err == nil {
@@ -127,33 +121,6 @@ func (g *gatherer) probeConsulAddress(ctx context.Context) {
 	if p.isProxy() {
 		_, p.consulErr = client.Leader(ctx)
 	}
-}
-
-// hostOf takes a URL or host:port. It returns "" for a Unix socket.
-func hostOf(address string) string {
-	if !strings.Contains(address, "://") {
-		address = "http://" + address
-	}
-	parsed, err := url.Parse(address)
-	if err != nil || parsed.Scheme == "unix" {
-		return ""
-	}
-	return parsed.Hostname()
-}
-
-// isLoopback reports whether an address leads to a different server on each host.
-func isLoopback(address string) bool {
-	host := hostOf(address)
-	ip := net.ParseIP(host)
-	return host == "" || host == "localhost" || ip.IsLoopback() || ip.IsUnspecified()
-}
-
-func isThisHost(address string) bool {
-	own, _ := net.InterfaceAddrs() // Without them, only loopback counts.
-	return isLoopback(address) || slices.ContainsFunc(own, func(a net.Addr) bool {
-		network, ok := a.(*net.IPNet)
-		return ok && network.IP.Equal(net.ParseIP(hostOf(address)))
-	})
 }
 
 // readClients finds the clients that lack Consul, and each client's proxy. It makes no request for each client.

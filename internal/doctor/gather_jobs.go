@@ -6,11 +6,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -39,10 +37,11 @@ func (g *gatherer) readJobs(ctx context.Context) {
 				break
 			}
 			logins += len(sample.Logins)
-			placements, nodes := g.place(ctx, j, &result, sample)
-			for _, group := range placements {
+			placement := g.place(ctx, j, &result, sample)
+			j.placements = append(j.placements, placement)
+			for _, group := range placement.Groups {
 				a, err := g.plannedGroup(j.trust, result, group)
-				a.nodeIDs = mapped(nodes, func(node *api.Node) string { return node.ID })
+				a.nodeIDs = mapped(placement.Nodes, func(node *api.Node) string { return node.ID })
 				j.err, j.groups = cmp.Or(j.err, err), append(j.groups, a)
 			}
 		}
@@ -78,48 +77,16 @@ func (g *gatherer) readRegion(ctx context.Context, region string) job {
 	return job{region: region, trust: in}
 }
 
-// place finds the nodes that could run a group, if it matters which, and plans the
-// group on each. It returns one plan for each set of names.
-func (g *gatherer) place(ctx context.Context, j *job, result *jobplan.Result, sample jobplan.Group) (placements []jobplan.Group, nodes []*api.Node) {
-	byNode, only := result.NodeIsSample() && sample.DependsOnNode(), []jobplan.Group{sample}
-	if !byNode && !slices.ContainsFunc(j.trust.distinctMethods(), g.expires) || !g.nomad.accepted() || j.knownRegions != nil {
-		return only, nil
-	}
-	nodes, err := g.readyNodes(ctx, j.trust.signs.region)
-	if g.failed(err, gap{system: Nomad, what: "the nodes that could run the job, and the names that they give", needs: "node:read"}) {
-		return only, nil
-	}
-	budget := &result.Budget // Once it has run out, even spending nothing fails.
-	nodes = sample.Candidates(nodes, budget)
-	if budget.Spend(0, 0) != nil {
-		return only, nil
-	}
-	if !byNode || len(nodes) == 0 {
-		return only, nodes
-	}
-	planned, refusedOn := map[string]bool{}, map[string][]string{}
-	for _, node := range nodes {
-		group, err := result.On(sample, node, budget)
-		switch names := quoted(mapped(group.Logins, func(login hooks.Login) string { return login.Name })); {
-		case err != nil:
-			for text := range strings.SplitSeq(err.Error(), "\n") {
-				refusedOn[text] = append(refusedOn[text], node.Name)
-			}
-		case !planned[names]:
-			if len(placements) > 0 {
-				_ = group.SpendOnChecks(budget) // That is asked below.
-			}
-			planned[names], placements = true, append(placements, group)
-		}
-		if budget.Spend(0, 0) != nil {
-			return only, nodes
+// place reads the nodes only if it matters which of them could run the group.
+func (g *gatherer) place(ctx context.Context, j *job, result *jobplan.Result, sample jobplan.Group) jobplan.Placement {
+	matters := result.VariesByNode(sample) || slices.ContainsFunc(j.trust.distinctMethods(), g.expires)
+	if matters && g.nomad.accepted() && j.knownRegions == nil {
+		nodes, err := g.readyNodes(ctx, j.trust.signs.region)
+		if !g.failed(err, gap{system: Nomad, what: "the nodes that could run the job, and the names that they give", needs: "node:read"}) {
+			return result.Place(sample, nodes)
 		}
 	}
-	for _, text := range slices.Sorted(maps.Keys(refusedOn)) {
-		on := refusedOn[text]
-		j.refusals = append(j.refusals, fmt.Sprintf("on %d of the %s that could run it (%s): %s", len(on), count(len(nodes), "node"), firstFew(on), text))
-	}
-	return placements, nodes
+	return jobplan.Placement{Groups: []jobplan.Group{sample}}
 }
 
 // plannedGroup makes the allocation that the servers would make of a group.

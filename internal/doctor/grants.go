@@ -10,34 +10,13 @@ import (
 
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/aclrules"
-	"github.com/consulhook/consulhook/internal/consul/bindingrule"
-	"github.com/consulhook/consulhook/internal/consul/workloadauth"
-	"github.com/consulhook/consulhook/internal/nomad/jobtemplate"
 )
 
-// grants is what a token or a role has been given, as Consul lists it.
+// grants is what a token or a role has been given.
 type grants struct {
-	Roles, Policies   []*api.ACLLink
-	ServiceIdentities []*api.ACLServiceIdentity
-	NodeIdentities    []*api.ACLNodeIdentity
-	TemplatedPolicies []*api.ACLTemplatedPolicy
+	aclrules.Grants
 	// Local is set for a token that only its own datacenter knows.
 	Local bool
-}
-
-func (g *grants) add(b bindingrule.Binding) {
-	switch b.Rule.BindType {
-	case api.BindingRuleBindTypeService:
-		g.ServiceIdentities = append(g.ServiceIdentities, &api.ACLServiceIdentity{ServiceName: b.Name})
-	case api.BindingRuleBindTypeNode:
-		g.NodeIdentities = append(g.NodeIdentities, &api.ACLNodeIdentity{NodeName: b.Name})
-	case api.BindingRuleBindTypeRole:
-		g.Roles = append(g.Roles, &api.ACLLink{Name: b.Name})
-	case api.BindingRuleBindTypePolicy:
-		g.Policies = append(g.Policies, &api.ACLLink{Name: b.Name})
-	default:
-		g.TemplatedPolicies = append(g.TemplatedPolicies, &api.ACLTemplatedPolicy{TemplateName: b.Rule.BindName, TemplateVariables: &api.ACLTemplatedPolicyVariables{Name: b.Name}})
-	}
 }
 
 func (g grants) String() string {
@@ -93,17 +72,17 @@ type asker struct {
 // question asks whether a need is allowed.
 type question struct {
 	asker
-	jobtemplate.Need
+	aclrules.Need
 }
 
 func (q question) permission() consul.Permission { return needs(q.Resource, q.Name, q.Access) }
 
-func (who caller) asks(datacenter string, wanted ...jobtemplate.Need) []question {
-	return mapped(wanted, func(need jobtemplate.Need) question { return question{asker{who, datacenter}, need} })
+func (who caller) asks(datacenter string, wanted ...aclrules.Need) []question {
+	return mapped(wanted, func(need aclrules.Need) question { return question{asker{who, datacenter}, need} })
 }
 
 // defaultAllow has the answer yes only under a default policy of "allow".
-var defaultAllow = question{asker{caller: anonymousToken}, jobtemplate.Need{Resource: "key", Access: "write"}}
+var defaultAllow = question{asker{caller: anonymousToken}, aclrules.Need{Resource: "key", Access: "write"}}
 
 // acls is what was read of Consul's ACLs and keys.
 type acls struct {
@@ -121,7 +100,7 @@ func (a acls) object(kind api.BindingRuleBindType, name string) aclObject {
 }
 
 // may reports whether a caller has all that a read needs. What could not be asked counts as denied.
-func (a acls) may(who caller, datacenter string, wanted []jobtemplate.Need) bool {
+func (a acls) may(who caller, datacenter string, wanted []aclrules.Need) bool {
 	return len(wanted) > 0 && !slices.ContainsFunc(who.asks(datacenter, wanted...), func(q question) bool { return !a.allowed[q] })
 }
 
@@ -142,60 +121,24 @@ const opaqueGrant = "the token has a policy or a binding rule that doctor cannot
 // rulesOf returns what a token may do in a datacenter. They are incomplete if any part is not known.
 func (a acls) rulesOf(token *workloadToken, datacenter string) aclrules.Rules {
 	rules := aclrules.Rules{DefaultAllow: a.allowed[defaultAllow], Incomplete: token.mayGetMore || a.objects == nil}
-	valid := func(datacenters []string) bool {
-		return len(datacenters) == 0 || slices.Contains(datacenters, datacenter)
-	}
 	for _, policy := range a.policiesOf(token.grants) {
-		if text, read := a.rules[policy.ID]; valid(policy.Datacenters) && (!read || rules.AddPolicy(text) != nil) {
+		if text, read := a.rules[policy.ID]; aclrules.ValidIn(datacenter, policy.Datacenters) && (!read || rules.AddPolicy(text) != nil) {
 			rules.Incomplete = true
 		}
 	}
 	for _, g := range a.withRoles(token.grants) {
-		for _, identity := range g.ServiceIdentities {
-			if valid(identity.Datacenters) {
-				rules.AddServiceIdentity(identity.ServiceName)
-			}
-		}
-		for _, identity := range g.NodeIdentities {
-			rules.AddNodeIdentity(identity.NodeName)
-		}
-		for _, policy := range g.TemplatedPolicies {
-			switch named := policy.TemplateVariables != nil; {
-			case !valid(policy.Datacenters):
-			case named && policy.TemplateName == api.ACLTemplatedPolicyServiceName:
-				rules.AddServiceIdentity(policy.TemplateVariables.Name)
-			case named && policy.TemplateName == api.ACLTemplatedPolicyNodeName:
-				rules.AddNodeIdentity(policy.TemplateVariables.Name)
-			default:
-				rules.Incomplete = true
-			}
-		}
+		rules.AddIdentities(g.Grants, datacenter)
 	}
 	return rules
 }
 
-// meets reports whether the rules allow some of the names of a need, and whether they allow all.
-func meets(rules aclrules.Rules, need jobtemplate.Need) (some, all bool) {
-	if need.Prefix {
-		return rules.AllowsUnder(need.Resource, need.Name, need.Access)
-	}
-	allowed := rules.Allows(need.Resource, need.Name, need.Access)
-	return allowed, allowed
-}
-
-// rulesFor writes the policy rules that meet the needs.
-func rulesFor(wanted []jobtemplate.Need) string {
-	return strings.Join(distinct(mapped(wanted, func(need jobtemplate.Need) string {
-		if need.Prefix {
-			need.Resource += "_prefix"
-		}
-		return fmt.Sprintf("%s %s { policy = %q }", need.Resource, workloadauth.QuoteHCL(need.Name), need.Access)
-	})), " ")
+func rulesFor(wanted []aclrules.Need) string {
+	return strings.Join(distinct(mapped(wanted, aclrules.Need.Rule)), " ")
 }
 
 // grantCommands says how to give a token more rules. A change to a role counts
 // at once. A token without a role needs a new login.
-func (a acls) grantCommands(token workloadToken, lacking []jobtemplate.Need) string {
+func (a acls) grantCommands(token workloadToken, lacking []aclrules.Need) string {
 	rules := rulesFor(lacking)
 	name := fmt.Sprintf("nomad-grant-%.4x", sha256.Sum256([]byte(rules+token.grants.String())))
 	create := fmt.Sprintf("run `echo %s | consul acl policy create -name %s -rules -`", word(rules), name)

@@ -13,9 +13,7 @@ import (
 )
 
 // Stock (unmodified) Nomad writes only the workload's name into a token. To
-// tell which allocation a token belongs to, this file uses its creation time:
-// an allocation logs in after its client has received it, and before anything
-// else happens to its tasks.
+// tell which allocation a token belongs to, this file uses its creation time.
 
 // consulToken is a token as Consul lists it, less the secret that newer Consul includes.
 type consulToken struct {
@@ -38,35 +36,6 @@ func (t *consulToken) isForService() bool {
 	return strings.HasPrefix(t.name(), consultoken.Key{Service: true}.RequestedBy())
 }
 
-// window is when an allocation made its logins. The end is zero while it is still to come.
-type window struct{ start, end time.Time }
-
-// loginWindow is wider once Nomad has dropped the first events. It keeps ten for each task.
-func loginWindow(created int64, tasks map[string]*api.TaskState) window {
-	var received, next []int64
-	for _, task := range tasks {
-		for i, event := range cmp.Or(task, &api.TaskState{}).Events {
-			if event.Type != api.TaskReceived {
-				next = append(next, event.Time)
-			} else if i == 0 {
-				received = append(received, event.Time)
-			}
-		}
-	}
-	w := window{start: time.Unix(0, created)}
-	if len(received) > 0 {
-		w.start = time.Unix(0, slices.Min(received))
-	}
-	if len(next) > 0 {
-		w.end = time.Unix(0, slices.Min(next))
-	}
-	return w
-}
-
-func (w window) holds(t time.Time, skew time.Duration) bool {
-	return !t.Before(w.start.Add(-skew)) && !t.After(w.end.Add(skew))
-}
-
 // skews are the differences between Nomad's and Consul's clocks that are tried, in turn.
 var skews = []time.Duration{0, 100 * time.Millisecond, 500 * time.Millisecond, maxSkew}
 
@@ -86,8 +55,8 @@ type loss struct {
 }
 
 // fits reports whether a token of stock Nomad may be one that the allocation got at that time.
-func (t *consulToken) fits(a *allocation, during window, skew time.Duration) bool {
-	return during.holds(t.CreateTime, skew) && (t.stamp.NodeID == "" || t.stamp.NodeID == a.NodeID)
+func (t *consulToken) fits(a *allocation, during nomad.Window, skew time.Duration) bool {
+	return during.Holds(t.CreateTime, skew) && (t.stamp.NodeID == "" || t.stamp.NodeID == a.NodeID)
 }
 
 func (w *workload) fits(token *consulToken, skew time.Duration) bool {
@@ -136,7 +105,7 @@ func (w *workload) takeStamped(tokens []*consulToken) bool {
 // matchByTime shares out the tokens of one name, which are sorted by time. It
 // supposes the smallest difference between the clocks that explains the most tokens.
 func matchByTime(workloads []*workload, tokens []*consulToken) {
-	slices.SortStableFunc(workloads, func(a, b *workload) int { return a.alloc.logins.end.Compare(b.alloc.logins.end) })
+	slices.SortStableFunc(workloads, func(a, b *workload) int { return a.alloc.logins.End.Compare(b.alloc.logins.End) })
 	var owners map[*consulToken]*workload
 	var skew time.Duration
 	for _, tried := range skews {
@@ -219,7 +188,7 @@ func spareTokens(allocations []*allocation, tokens []*consulToken) map[*loss][]*
 	for _, a := range allocations {
 		during := a.logins
 		if a.nomadVersion == "" || nomad.Before(a.nomadVersion, keepsTokensAtRestart) {
-			during.end = time.Now()
+			during.End = time.Now()
 		}
 		for _, w := range a.workloads {
 			for _, token := range byName[w.Key().RequestedBy()] {
@@ -237,23 +206,23 @@ const keepsTokensAtRestart = "1.10.5"
 
 // ownersOf returns the other allocations, ended ones too, that were logging in when one of the tokens was made.
 func ownersOf(tokens []*consulToken, known []*allocation, stubs []*api.AllocationListStub) []string {
-	return othersThan(known, stubs, func(_ *api.AllocationListStub, logins window) bool {
-		return slices.ContainsFunc(tokens, func(token *consulToken) bool { return logins.holds(token.CreateTime, maxSkew) })
+	return othersThan(known, stubs, func(_ *api.AllocationListStub, logins nomad.Window) bool {
+		return slices.ContainsFunc(tokens, func(token *consulToken) bool { return logins.Holds(token.CreateTime, maxSkew) })
 	})
 }
 
 // rivalsOf returns the other allocations that logged in at about the same time, and so may own the same tokens.
 func rivalsOf(known []*allocation, stubs []*api.AllocationListStub) []string {
-	return othersThan(known, stubs, func(stub *api.AllocationListStub, logins window) bool {
-		return holdsTokens(stub.ClientStatus, stub.TaskStates) && slices.ContainsFunc(known, func(a *allocation) bool {
-			return a.logins.holds(logins.start, 2*maxSkew) || logins.holds(a.logins.start, 2*maxSkew)
+	return othersThan(known, stubs, func(stub *api.AllocationListStub, logins nomad.Window) bool {
+		return nomad.HoldsTokens(stub.ClientStatus, stub.TaskStates) && slices.ContainsFunc(known, func(a *allocation) bool {
+			return a.logins.Holds(logins.Start, 2*maxSkew) || logins.Holds(a.logins.Start, 2*maxSkew)
 		})
 	})
 }
 
-func othersThan(known []*allocation, stubs []*api.AllocationListStub, fits func(*api.AllocationListStub, window) bool) []string {
+func othersThan(known []*allocation, stubs []*api.AllocationListStub, fits func(*api.AllocationListStub, nomad.Window) bool) []string {
 	byID := keyBy(known, allocationID)
 	return mapped(where(stubs, func(stub *api.AllocationListStub) bool {
-		return byID[stub.ID] == nil && fits(stub, loginWindow(stub.CreateTime, stub.TaskStates))
+		return byID[stub.ID] == nil && fits(stub, nomad.LoginWindow(stub.CreateTime, stub.TaskStates))
 	}), stubID)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/consultoken"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -25,7 +26,7 @@ func running(t *testing.T, from, to int, services ...string) *allocation {
 	node.Attributes["nomad.version"] = "1.11.3"
 	alloc.NodeID, alloc.CreateTime = node.ID, at(from-10).UnixNano()
 	alloc.DesiredStatus, alloc.ClientStatus = api.AllocDesiredStatusRun, api.AllocClientStatusRunning
-	alloc.TaskStates = map[string]*api.TaskState{"app": {State: taskRunning, Events: []*api.TaskEvent{
+	alloc.TaskStates = map[string]*api.TaskState{"app": {State: nomad.TaskRunning, Events: []*api.TaskEvent{
 		{Type: api.TaskReceived, Time: at(from).UnixNano()}, {Type: api.TaskSetup, Time: at(to).UnixNano()},
 	}}}
 	a := newAllocation(alloc, node)
@@ -140,10 +141,10 @@ func TestWhichSpareTokensCastDoubt(t *testing.T) {
 
 func TestTheLoginWindowWidensOnceEventsAreDropped(t *testing.T) {
 	a := running(t, 1000, 1100, "web")
-	must.True(t, loginWindow(a.CreateTime, a.TaskStates).start.Equal(at(1000)))
+	must.True(t, nomad.LoginWindow(a.CreateTime, a.TaskStates).Start.Equal(at(1000)))
 	a.TaskStates["app"].Events = []*api.TaskEvent{{Type: api.TaskRestarting, Time: at(9000).UnixNano()}, {Type: api.TaskReceived, Time: at(9500).UnixNano()}}
-	during := loginWindow(a.CreateTime, a.TaskStates)
-	must.True(t, during.start.Equal(at(990)) && during.end.Equal(at(9000)), must.Sprint(during))
+	during := nomad.LoginWindow(a.CreateTime, a.TaskStates)
+	must.True(t, during.Start.Equal(at(990)) && during.End.Equal(at(9000)), must.Sprint(during))
 }
 
 func TestARefusedNameHidesNoOtherService(t *testing.T) {

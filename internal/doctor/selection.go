@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/internal/nomad"
 )
 
 // Selection says which allocations to compare with Consul. At most one field is set.
@@ -102,7 +104,7 @@ func worthALook(all []*api.AllocationListStub) []*api.AllocationListStub {
 	}
 	latest := map[place]uint64{}
 	for _, stub := range all {
-		if stub.ClientStatus != api.AllocClientStatusPending || isSetUp(stub.TaskStates) {
+		if stub.ClientStatus != api.AllocClientStatusPending || nomad.IsSetUp(stub.TaskStates) {
 			latest[placeOf(stub)] = max(latest[placeOf(stub)], stub.CreateIndex)
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"regexp"
-	"slices"
 	"sync"
 
 	"github.com/hashicorp/consul/api"
@@ -37,13 +36,13 @@ func workingTokens(ctx context.Context, c *consul.Client, entries []*api.Service
 	var mu sync.Mutex
 	works := map[string]bool{}
 	err = request.ForEach(ctx, accessors, func(ctx context.Context, accessor string) error {
-		token, err := consul.Get[api.ACLToken](ctx, c, "/v1/acl/token/"+accessor)
+		token, err := consul.Get[granted](ctx, c, "/v1/acl/token/"+accessor)
 		if consultoken.Classify(err) == consultoken.CauseTokenNotFound {
 			return nil
 		}
 		writes := false
 		if err == nil {
-			writes, err = grants.stillWrites(token, workedAt[accessor])
+			writes, err = grants.stillWrites(token, workedAt[accessor], entries[0].Node.Datacenter)
 		}
 		mu.Lock()
 		defer mu.Unlock()
@@ -55,8 +54,15 @@ func workingTokens(ctx context.Context, c *consul.Client, entries []*api.Service
 
 // grants are a datacenter's roles and policies, by ID.
 type grants struct {
-	roles    map[string]api.ACLRole
+	roles    map[string]granted
 	policies map[string]policy
+}
+
+// granted is a token or a role.
+type granted struct {
+	ID          string
+	ModifyIndex uint64
+	aclrules.Grants
 }
 
 type policy struct {
@@ -66,8 +72,8 @@ type policy struct {
 }
 
 func listGrants(ctx context.Context, c *consul.Client) (grants, error) {
-	g := grants{map[string]api.ACLRole{}, map[string]policy{}}
-	roles, rolesErr := consul.Get[[]api.ACLRole](ctx, c, "/v1/acl/roles")
+	g := grants{map[string]granted{}, map[string]policy{}}
+	roles, rolesErr := consul.Get[[]granted](ctx, c, "/v1/acl/roles")
 	for _, role := range roles {
 		g.roles[role.ID] = role
 	}
@@ -82,12 +88,11 @@ func listGrants(ctx context.Context, c *consul.Client) (grants, error) {
 
 // stillWrites reports whether a token that could write an entry at some index still can.
 // It reads the token's policies only if something about the token has changed since.
-func (g grants) stillWrites(token api.ACLToken, workedAt uint64) (bool, error) {
-	changedAt := token.ModifyIndex
+func (g grants) stillWrites(token granted, workedAt uint64, datacenter string) (bool, error) {
+	var changedAt uint64
 	var policies []policy
 	var rules aclrules.Rules
-	own := api.ACLRole{Policies: token.Policies, ServiceIdentities: token.ServiceIdentities, TemplatedPolicies: token.TemplatedPolicies}
-	roles := []api.ACLRole{own}
+	roles := []granted{token}
 	for _, link := range token.Roles {
 		roles = append(roles, g.roles[link.ID])
 	}
@@ -102,12 +107,7 @@ func (g grants) stillWrites(token api.ACLToken, workedAt uint64) (bool, error) {
 			}
 			policies, changedAt = append(policies, listed), max(changedAt, listed.changedAt)
 		}
-		for _, identity := range role.ServiceIdentities {
-			rules.AddServiceIdentity(identity.ServiceName)
-		}
-		if slices.ContainsFunc(role.TemplatedPolicies, func(p *api.ACLTemplatedPolicy) bool { return p.TemplateName == api.ACLTemplatedPolicyNomadClientName }) {
-			rules.AddServiceIdentity(Service)
-		}
+		rules.AddIdentities(role.Grants, datacenter)
 	}
 	// Deleting a policy changes no index, so that shows only if it was the last one.
 	if changedAt <= workedAt && len(policies) > 0 {

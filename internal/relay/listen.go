@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/consulhook/consulhook/internal/request"
 )
 
 // agent is an address of the Consul agent.
@@ -69,15 +71,11 @@ func (a agent) isAt(local *net.TCPAddr) bool {
 	defer cancel()
 	// A name that does not resolve yet is no reason not to start.
 	targets, _ := net.DefaultResolver.LookupIP(ctx, "ip", a.url.Hostname())
-	own, _ := net.InterfaceAddrs()
 	return a.url.Hostname() == "" || slices.ContainsFunc(targets, func(target net.IP) bool {
 		if !isWildcard(local) {
 			return target.Equal(local.IP) || target.IsUnspecified() && local.IP.IsLoopback()
 		}
-		return target.IsLoopback() || target.IsUnspecified() || slices.ContainsFunc(own, func(address net.Addr) bool {
-			network, ok := address.(*net.IPNet)
-			return ok && network.IP.Equal(target)
-		})
+		return request.IsThisMachine(target.String())
 	})
 }
 

@@ -87,8 +87,7 @@ func (r *Rules) AddServiceIdentity(name string) {
 	r.add(target{"node", "", true}, "read")
 }
 
-// AddNodeIdentity merges the rules that Consul gives a node identity.
-func (r *Rules) AddNodeIdentity(name string) {
+func (r *Rules) addNodeIdentity(name string) {
 	r.add(target{"node", name, false}, "write")
 	r.add(target{"service", "", true}, "read")
 }

@@ -85,7 +85,7 @@ func TestRulesAgreeWithConsul(t *testing.T) {
 			rules.AddServiceIdentity("a")
 		case 2:
 			token.NodeIdentities = []*api.ACLNodeIdentity{{NodeName: "a", Datacenter: server.Datacenter}}
-			rules.AddNodeIdentity("a")
+			rules.addNodeIdentity("a")
 		}
 		created, _, err := server.Client.ACL().TokenCreate(&token, nil)
 		must.NoError(t, err)

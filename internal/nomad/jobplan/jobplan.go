@@ -66,8 +66,8 @@ func (r Result) Region() string {
 	return *r.sampler.job.Region
 }
 
-// NodeIsSample reports whether [ForJob] made the node up.
-func (r Result) NodeIsSample() bool { return r.sampler.job != nil && r.sampler.node == nil }
+// nodeIsSample reports whether [ForJob] made the node up.
+func (r Result) nodeIsSample() bool { return r.sampler.job != nil && r.sampler.node == nil }
 
 func (r Result) prefix(group string) string {
 	if job := r.sampler.job; job == nil || len(job.TaskGroups) == 1 {
@@ -129,8 +129,8 @@ func ForJob(job *api.Job, node *api.Node) (Result, error) {
 	return result, nil
 }
 
-// On plans a group of a result of [ForJob] again, on a real node.
-func (r Result) On(g Group, node *api.Node, budget *taskenv.Budget) (Group, error) {
+// on plans a group of a result of [ForJob] again, on a real node.
+func (r Result) on(g Group, node *api.Node, budget *taskenv.Budget) (Group, error) {
 	r.sampler.node = node
 	placed, err := r.place(g.Spec(), r.sampler.placement(0, budget), r.sampler.placement(1, budget))
 	placed.skipsTemplates = g.skipsTemplates

@@ -63,7 +63,7 @@ func TestATemplateWithoutAnIdentityIsWarnedOf(t *testing.T) {
 	test.Eq(t, "", warnings("", `{{ nomadVar "a" }}`, nil))
 }
 
-func TestCandidates(t *testing.T) {
+func TestPlace(t *testing.T) {
 	t.Parallel()
 	node := &api.Node{ID: "n", Datacenter: "ams1", NodeClass: "big", Meta: map[string]string{"cores": "12", "roles": "web, db"},
 		Drivers: map[string]*api.DriverInfo{"docker": {Detected: true}}}
@@ -75,8 +75,8 @@ func TestCandidates(t *testing.T) {
 		return result, result.Groups[0]
 	}
 	fits := func(edit func(*api.Job)) bool {
-		_, group := plan(edit)
-		return len(group.Candidates([]*api.Node{node}, nil)) == 1
+		result, group := plan(edit)
+		return len(result.Place(group, []*api.Node{node}).Nodes) == 1
 	}
 	for constraint, want := range map[string]bool{
 		"${node.class} = big": true, "${node.class} = small": false, "${node.class} != big": false, "${meta.absent} != a": true,
@@ -96,11 +96,16 @@ func TestCandidates(t *testing.T) {
 	test.False(t, fits(func(job *api.Job) { job.TaskGroups[0].Tasks[0].Driver = "java" }))
 
 	result, group := plan(func(*api.Job) {})
-	must.True(t, group.DependsOnNode())
-	placed, err := result.On(group, node, nil)
-	must.NoError(t, err)
-	must.Eq(t, "agent-big", placed.Logins[0].Name)
-	must.SliceEmpty(t, placed.Warnings)
-	_, err = result.On(group, &api.Node{ID: "classless"}, nil)
-	must.ErrorContains(t, err, `resolves to "agent-"`)
+	must.True(t, result.VariesByNode(group))
+	twin, classless := *node, *node
+	classless.Name, classless.NodeClass = "classless", ""
+	placement := result.Place(group, []*api.Node{node, &twin, &classless})
+	must.Len(t, 1, placement.Groups)
+	must.Eq(t, "agent-big", placement.Groups[0].Logins[0].Name)
+	must.SliceEmpty(t, placement.Groups[0].Warnings)
+	must.MapLen(t, 1, placement.Refusals)
+	for reason, nodes := range placement.Refusals {
+		must.StrContains(t, reason, `resolves to "agent-"`)
+		must.Eq(t, []string{"classless"}, nodes)
+	}
 }

@@ -2,6 +2,7 @@ package jobplan_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -51,17 +52,15 @@ func TestWorkOnRealNodesSpendsTheBudget(t *testing.T) {
 	t.Parallel()
 	result, err := jobplan.ForJob(jobOfGroups(1, "web-${node.class}", `{{ key "a" }}`), nil)
 	must.NoError(t, err)
-	group, node := result.Groups[0], &api.Node{NodeClass: "big"}
-	for name, work := range map[string]func(*taskenv.Budget){
-		"Candidates":    func(b *taskenv.Budget) { group.Candidates([]*api.Node{node}, b) },
-		"On":            func(b *taskenv.Budget) { _, _ = result.On(group, node, b) },
-		"SpendOnChecks": func(b *taskenv.Budget) { _ = group.SpendOnChecks(b) },
-	} {
-		var budget taskenv.Budget
-		must.NoError(t, budget.Spend(2_000_000, 0))
-		work(&budget)
-		must.ErrorIs(t, budget.Spend(0, 0), taskenv.ErrTooMuchWork, must.Sprint(name))
-	}
+	group, nodes := result.Groups[0], []*api.Node{{NodeClass: "big"}, {NodeClass: "small"}}
+	must.Len(t, 2, result.Place(group, nodes).Groups)
+
+	// Finding the nodes fits in the budget, and planning on each does not.
+	placement := result.Place(group, slices.Repeat(nodes, 100_000))
+	must.ErrorIs(t, result.Budget.Spend(0, 0), taskenv.ErrTooMuchWork)
+	must.Len(t, 200_000, placement.Nodes)
+	must.Len(t, 1, placement.Groups)
+	must.Eq(t, group.Logins, placement.Groups[0].Logins)
 }
 
 func TestTemplatesPastTheirLimitsGetAWarning(t *testing.T) {

@@ -14,16 +14,16 @@ import (
 	"github.com/consulhook/consulhook/taskenv"
 )
 
-// DependsOnNode reports whether a name of the group uses a value of its node.
-func (g Group) DependsOnNode() bool {
+// dependsOnNode reports whether a name of the group uses a value of its node.
+func (g Group) dependsOnNode() bool {
 	return slices.ContainsFunc(g.Logins, func(login hooks.Login) bool { return slices.ContainsFunc(login.Variables, isNodeVariable) })
 }
 
-// Candidates returns the nodes on which Nomad could place the group, by their
+// candidates returns the nodes on which Nomad could place the group, by their
 // datacenter, pool and drivers and by the job's constraints. It ignores free
 // resources, and takes a version constraint as met. The result means nothing if
 // the budget runs out.
-func (g Group) Candidates(nodes []*api.Node, budget *taskenv.Budget) []*api.Node {
+func (g Group) candidates(nodes []*api.Node, budget *taskenv.Budget) []*api.Node {
 	fitting := slices.DeleteFunc(slices.Clone(nodes), func(node *api.Node) bool { return !g.fits(node, budget) })
 	// Nomad keeps services off the nodes that have no Consul. If no node has
 	// Consul, they may still get it later.
@@ -71,9 +71,9 @@ func (g Group) fits(node *api.Node, budget *taskenv.Budget) bool {
 	return err != nil || !slices.ContainsFunc(present(constraints), func(c *api.Constraint) bool { return !meets(env, c) })
 }
 
-// SpendOnChecks counts the steps of checking the group's logins and templates
+// spendOnChecks counts the steps of checking the group's logins and templates
 // once more. Planning has already counted the first check.
-func (g Group) SpendOnChecks(budget *taskenv.Budget) error {
+func (g Group) spendOnChecks(budget *taskenv.Budget) error {
 	const stepsPerLogin = 80
 	if err := budget.Spend(stepsPerLogin*len(g.Logins), 0); err != nil || g.skipsTemplates {
 		return err

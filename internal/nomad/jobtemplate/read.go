@@ -3,6 +3,8 @@ package jobtemplate
 import (
 	"regexp"
 	"strings"
+
+	"github.com/consulhook/consulhook/internal/consul/aclrules"
 )
 
 // Read is a call that reads Consul.
@@ -10,7 +12,7 @@ type Read struct {
 	// Call is the call as a message shows it, such as `key "app/colour"`.
 	Call string
 	// Needs are the permissions that it takes. It is empty if Unknown is set.
-	Needs []Need
+	Needs []aclrules.Need
 	// Resource is the kind of thing that it reads, if it has a name that is not known.
 	Resource string
 	// Unknown says why the permissions cannot be told from the template.
@@ -26,43 +28,39 @@ type Read struct {
 	Conditional bool
 }
 
-// Need is an access, such as "read", to one name of a resource, or to the names under a prefix.
-type Need struct {
-	Resource, Name, Access string
-	Prefix                 bool
-}
-
 // function is a template function that needs a Consul token.
 type function struct {
 	blocks bool
 	// needs takes the first argument, less its options.
-	needs func(name string) []Need
+	needs func(name string) []aclrules.Need
 	// takesName is set if the first argument names what is read. With an empty
 	// name, such a function returns without asking Consul.
 	takesName bool
 }
 
-var everyNode = Need{"node", "", "read", true}
+var everyNode = aclrules.Need{Resource: "node", Access: "read", Prefix: true}
 
-func oneKey(name string) []Need { return []Need{{"key", strings.TrimPrefix(name, "/"), "read", false}} }
+func oneKey(name string) []aclrules.Need {
+	return []aclrules.Need{{Resource: "key", Name: strings.TrimPrefix(name, "/"), Access: "read"}}
+}
 
-func keysUnder(name string) []Need {
+func keysUnder(name string) []aclrules.Need {
 	// The name is that of a folder, with or without a slash at its end.
-	return []Need{{"key", strings.TrimPrefix(strings.TrimSuffix(name, "/")+"/", "/"), "read", true}}
+	return []aclrules.Need{{Resource: "key", Name: strings.TrimPrefix(strings.TrimSuffix(name, "/")+"/", "/"), Access: "read", Prefix: true}}
 }
 
 // oneService takes [tag.]name[~near][|filter]. Consul hides the instances on nodes that the token may not read.
-func oneService(name string) []Need {
+func oneService(name string) []aclrules.Need {
 	name = before(name, "~|")
-	return []Need{{"service", name[strings.LastIndex(name, ".")+1:], "read", false}, everyNode}
+	return []aclrules.Need{{Resource: "service", Name: name[strings.LastIndex(name, ".")+1:], Access: "read"}, everyNode}
 }
 
-func oneNode(name string) []Need {
+func oneNode(name string) []aclrules.Need {
 	if name == "" {
 		// The template first asks the agent for its node's name.
-		return []Need{{"agent", "", "read", true}, everyNode}
+		return []aclrules.Need{{Resource: "agent", Access: "read", Prefix: true}, everyNode}
 	}
-	return []Need{{"node", name, "read", false}}
+	return []aclrules.Need{{Resource: "node", Name: name, Access: "read"}}
 }
 
 // functions leaves out datacenters and caRoots, which Consul answers without a token.
@@ -76,10 +74,14 @@ var functions = map[string]function{
 	"safeTree":     {blocks: true, takesName: true, needs: keysUnder},
 	"service":      {takesName: true, needs: oneService},
 	"connect":      {takesName: true, needs: oneService},
-	"caLeaf":       {blocks: true, takesName: true, needs: func(name string) []Need { return []Need{{"service", name, "write", false}} }},
-	"services":     {needs: func(string) []Need { return []Need{{"service", "", "read", true}} }},
-	"nodes":        {needs: func(string) []Need { return []Need{everyNode} }},
-	"node":         {needs: oneNode},
+	"caLeaf": {blocks: true, takesName: true, needs: func(name string) []aclrules.Need {
+		return []aclrules.Need{{Resource: "service", Name: name, Access: "write"}}
+	}},
+	"services": {needs: func(string) []aclrules.Need {
+		return []aclrules.Need{{Resource: "service", Access: "read", Prefix: true}}
+	}},
+	"nodes": {needs: func(string) []aclrules.Need { return []aclrules.Need{everyNode} }},
+	"node":  {needs: oneNode},
 
 	"peerings":         {blocks: true},
 	"partitions":       {blocks: true},
