@@ -9,10 +9,13 @@ import (
 	"time"
 
 	consulapi "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/internal/nomad"
+	"github.com/consulhook/consulhook/internal/redact"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -110,6 +113,9 @@ func TestAClientThatIsCutOff(t *testing.T) {
 
 	// `nomad system gc` forgets the allocation and the client at once.
 	w.place(t, "cart")
+	watcher := w.reaper(t, sole)
+	_, err := watcher.Pass(t.Context())
+	must.NoError(t, err)
 	w.client.Kill()
 	w.await(t, api.AllocClientStatusLost)
 	w.await(t, "")
@@ -122,10 +128,62 @@ func TestAClientThatIsCutOff(t *testing.T) {
 	w.expect(t, w.pass(t, sole), Suspected, "Nomad has forgotten the client there", w.all()...)
 	w.expect(t, w.report(t, impatient), Dead, "", w.all()...)
 
+	w.expectKeptWithoutServices(t, watcher)
+
 	// The whole machine goes down.
 	w.agent.Kill()
 	w.awaitFailedAgent(t)
 	w.expect(t, w.pass(t, sole), Removed, "", w.all()...)
+}
+
+// expectKeptWithoutServices takes away the instances that lead from a forgotten client
+// to its Consul agent, and ends by putting one back. The watcher last saw that client healthy.
+func (w *worker) expectKeptWithoutServices(t *testing.T, watcher *Reaper) {
+	t.Helper()
+	const located = `the Consul agent of node "worker" is alive`
+	agent, sole := w.agent.Client.Agent(), Config{SoleCluster: true}
+	instance, stamped, namesNoNode := w.own[0], w.own[1], w.own[2]
+	tokens := slices.Concat(w.all()[1:], w.stockTokens(t, "nomad_task_app"))
+	awaitCatalog := func(count int) {
+		testutil.Eventually(t, func() error {
+			node, _, err := w.consul.Client.Catalog().NodeServiceList(w.agent.NodeName, nil)
+			if err == nil && len(node.Services) != count {
+				return fmt.Errorf("the node has %d services", len(node.Services))
+			}
+			return err
+		})
+	}
+	held, err := agent.Services()
+	must.NoError(t, err)
+	for id := range held {
+		must.NoError(t, agent.ServiceDeregister(id))
+	}
+	awaitCatalog(0)
+
+	report, err := watcher.Pass(t.Context())
+	must.NoError(t, err)
+	w.expect(t, report, Suspected, located, tokens...)
+	w.expect(t, w.pass(t, sole), Suspected, "its Consul agent may be alive", tokens...)
+	w.expect(t, w.pass(t, Config{}), Suspected, "", tokens...)
+
+	must.NoError(t, agent.ServiceRegister(&consulapi.AgentServiceRegistration{ID: "_nomad-client-" + madeUp, Name: "nomad-client"}))
+	awaitCatalog(1)
+	w.expect(t, w.pass(t, sole), Suspected, located, namesNoNode)
+
+	stop, err := fleet.Register(t.Context(), fleet.Proxy{
+		Consul: &consulapi.Config{Address: w.agent.Address, Token: w.consul.ManagementToken}, Logger: hclog.NewNullLogger(),
+		Token:    func() redact.Secret { return redact.Secret{} },
+		NodeID:   func() (string, error) { return w.alloc.NodeID, nil },
+		Problems: func() []string { return nil },
+		Used:     func() bool { return true },
+	})
+	must.NoError(t, err)
+	defer stop()
+	awaitCatalog(2)
+	w.expect(t, w.pass(t, sole), Suspected, located, stamped)
+
+	must.NoError(t, agent.ServiceRegister(&consulapi.AgentServiceRegistration{ID: instance, Name: "cart"}))
+	awaitCatalog(3)
 }
 
 func (w *worker) awaitFailedAgent(t *testing.T) {

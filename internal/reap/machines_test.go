@@ -8,6 +8,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
+	"github.com/consulhook/consulhook/consultoken"
 	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consulhttp"
 )
@@ -85,7 +86,7 @@ func TestWhetherTasksMayStillRun(t *testing.T) {
 		if c.noInstance {
 			found = consul.Inventory{}
 		}
-		e.locate(found, nil)
+		e.locate(found, machines{})
 		for _, nodeID := range []string{"n", ""} {
 			got := e.judgeAllocation("a", nodeID, ownerByFlag)
 			must.Eq(t, c.want, got.outcome, must.Sprint(name, ": ", got.reason))
@@ -96,18 +97,33 @@ func TestWhetherTasksMayStillRun(t *testing.T) {
 
 func TestTheWaitGoesOnOnceNomadForgetsTheClient(t *testing.T) {
 	t.Parallel()
-	known := silentWorker()
-	known.locate(onWorker, nil)
-	since := known.silentSince
-	for _, c := range []struct {
-		later time.Duration
-		want  Outcome
-	}{{22 * time.Hour, Suspected}, {23 * time.Hour, Dead}} {
-		e := silentWorker()
-		clear(e.clients)
-		e.now = scanTime.Add(c.later)
-		e.locate(onWorker, since)
-		must.Eq(t, c.want, e.judgeAllocation("a", "n", ownerByFlag).outcome)
-		since = e.silentSince
+	token := consul.Inventory{Tokens: []consul.Token{{Stamp: consultoken.Stamp{AllocID: "a", NodeID: "n"}}}}
+	for name, c := range map[string]struct {
+		found consul.Inventory
+		// known says that the first scan came before Nomad forgot the client.
+		known bool
+		wait  time.Duration
+	}{
+		"an instance":                  {onWorker, true, 23 * time.Hour},
+		"a token":                      {token, true, 23 * time.Hour},
+		"no trace":                     {consul.Inventory{}, true, 23 * time.Hour},
+		"an instance, and a late scan": {onWorker, false, 24 * time.Hour},
+		"a token, and a late scan":     {token, false, 24 * time.Hour},
+	} {
+		var earlier machines
+		for later := time.Duration(0); later < 30*time.Hour; later += time.Hour {
+			e := silentWorker()
+			e.now, e.methods = scanTime.Add(later), map[string]*judgedMethod{"": {}}
+			if later > 0 || !c.known {
+				clear(e.clients)
+			}
+			e.locate(c.found, earlier)
+			for _, nodeID := range []string{"n", ""} {
+				must.Eq(t, later >= c.wait, e.judgeAllocation("a", nodeID, ownerByFlag).outcome == Dead, must.Sprint(name, " after ", later))
+			}
+			earlier = e.machines
+		}
+		// A watcher must not collect every client that there ever was.
+		must.MapLen(t, len(c.found.Tokens), earlier.forgotten, must.Sprint(name))
 	}
 }

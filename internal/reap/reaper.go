@@ -58,8 +58,8 @@ type Reaper struct {
 	// asks caches the names that each allocation could have asked for, so that
 	// a scan does not read unchanged jobs again.
 	asks map[allocation][]ask
-	// silentSince is the latest scan's [machines.silentSince].
-	silentSince map[consulNode]time.Time
+	// machines is from the latest scan, and remembers the clients that Nomad has forgotten since.
+	machines machines
 	// removals counts how often each instance was removed, to notice one that keeps coming back.
 	removals map[key]removalCount
 }
@@ -172,12 +172,12 @@ func (r *Reaper) look(ctx context.Context) (findings, error) {
 		return findings{}, err
 	}
 	r.log.Debug("listed Consul", "tokens", len(listed.Tokens), "instances", len(listed.Instances))
-	s := survey{consul: r.config.Consul, nomad: r.config.Nomad, log: r.log, asks: r.asks, silentBefore: r.silentSince}
+	s := survey{consul: r.config.Consul, nomad: r.config.Nomad, log: r.log, asks: r.asks, earlier: r.machines}
 	s.soleCluster, s.margin, s.lostAfter = r.config.SoleCluster, r.config.ClockMargin, r.config.LostAfter
 	if err := s.run(ctx, listed); err != nil {
 		return findings{}, err
 	}
-	r.asks, r.silentSince = s.asks, s.silentSince
+	r.asks, r.machines = s.asks, s.machines
 	found := findings{warnings: append(listed.warnings, s.warnings...), unseen: listed.unseen}
 	found.things, found.undecided = s.judge(listed.Inventory)
 	return found, nil

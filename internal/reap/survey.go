@@ -10,10 +10,12 @@ import (
 	"sync"
 	"time"
 
+	consulapi "github.com/hashicorp/consul/api"
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/internal/request"
@@ -27,8 +29,8 @@ type survey struct {
 	log    hclog.Logger
 	// asks holds an earlier scan's answers at the start, and this one's at the end.
 	asks map[allocation][]ask
-	// silentBefore is an earlier scan's [machines.silentSince].
-	silentBefore map[consulNode]time.Time
+	// earlier is what the scan before this one knew.
+	earlier machines
 
 	mu sync.Mutex
 	evidence
@@ -105,10 +107,11 @@ func (s *survey) readMachines(ctx context.Context, found consul.Inventory) error
 		}
 		s.noteRivals(tokens)
 	}
-	if !forgotten && !s.missesAClient() {
-		return nil
-	}
+	// Even a healthy client's agent is read, since Nomad may forget the client before the next scan.
 	if err := s.readClients(ctx); err != nil {
+		return err
+	}
+	if err := s.readEntries(ctx); err != nil {
 		return err
 	}
 	datacenter, names, err := s.consul.LiveAgents(ctx)
@@ -116,18 +119,28 @@ func (s *survey) readMachines(ctx context.Context, found consul.Inventory) error
 	for _, name := range names {
 		s.alive[newConsulNode(datacenter, name)] = true
 	}
-	s.locate(found, s.silentBefore)
+	s.locate(found, s.earlier)
 	return err
 }
 
-// missesAClient reports whether a client is silent, or was purged before its allocations ended.
-func (s *survey) missesAClient() bool {
-	for _, alloc := range s.allocs {
-		if !alloc.ended && !s.hasNode(alloc.NodeID) {
-			return true
+// nomadClientService is the name under which a Nomad client registers itself by default.
+const nomadClientService = "nomad-client"
+
+func (s *survey) readEntries(ctx context.Context) error {
+	for _, name := range []string{fleet.Service, nomadClientService} {
+		services, err := consul.Get[[]consulapi.CatalogService](ctx, s.consul, "/v1/catalog/service/"+name)
+		if err != nil {
+			return s.consul.Explain(fmt.Sprintf("listing the instances of %q", name), "service:read on every service", err)
+		}
+		for _, service := range services {
+			entry := clientEntry{agent: newConsulNode(service.Datacenter, service.Node)}
+			if nodeID, isProxy := strings.CutPrefix(service.ServiceID, fleet.Service+"-"); isProxy {
+				entry.nodeID = nodeID
+			}
+			s.entries = append(s.entries, entry)
 		}
 	}
-	return slices.ContainsFunc(slices.Collect(maps.Values(s.clients)), func(c client) bool { return !c.ready() })
+	return nil
 }
 
 // readClients adds what Nomad's list of nodes leaves out.

@@ -32,8 +32,6 @@ type evidence struct {
 	rivals rivals
 }
 
-func (e *evidence) hasNode(id string) bool { return e.clients[id].ID != "" }
-
 func (e *evidence) hasKey(id string) bool {
 	for _, keys := range e.keys {
 		for _, key := range keys {

@@ -194,7 +194,7 @@ func lookAt(r *rand.Rand, look int, asked string, sole, cutOff bool, methods []*
 			e.clients[id] = c
 		}
 	}
-	e.locate(found.Inventory, nil)
+	e.locate(found.Inventory, machines{})
 	maps.DeleteFunc(asks, func(alloc allocation, _ []ask) bool { return e.judgeListed(alloc).outcome == Dead })
 	e.noteRivals(slices.DeleteFunc(tokens, func(token consul.Token) bool { return !slices.Contains(e.notOnlyOurs(), token.AuthMethod) }))
 	if complete {
@@ -241,6 +241,81 @@ func TestNothingAliveGoesWhicheverNomadIsAsked(t *testing.T) {
 	}
 	// A verdict that kept everything would have passed so far.
 	must.MapLen(t, 9, removed, must.Sprint(slices.Sorted(maps.Keys(removed))))
+}
+
+// Nomad has forgotten the client of [silentWorker] and its allocation, which has no service.
+func TestTokensOfAForgottenClient(t *testing.T) {
+	t.Parallel()
+	type scans struct{ earlier, now *evidence }
+	var (
+		watched = func(s scans) { s.earlier.clients = silentWorker().clients }
+		healthy = func(s scans) {
+			s.earlier.clients["n"] = client{ID: "n", Status: api.NodeStatusReady, CreateIndex: 5, agent: workerNode}
+		}
+		proxy     = func(s scans) { s.now.entries = append(s.now.entries, clientEntry{"n", workerNode}) }
+		renamed   = func(s scans) { s.now.entries = append(s.now.entries, clientEntry{"n", consulNode{"dc1", "old"}}) }
+		nomads    = func(s scans) { s.now.entries = append(s.now.entries, clientEntry{agent: workerNode}) }
+		failed    = func(s scans) { delete(s.now.alive, workerNode) }
+		spare     = func(s scans) { s.now.alive[consulNode{"dc1", "database"}] = true }
+		shared    = func(s scans) { s.now.shared = "another cluster logs in" }
+		impatient = func(s scans) { s.now.lostAfter = 0 }
+		listed    = func(s scans) {
+			s.now.allocs["a"] = allocation{ID: "a", NodeID: "n", ClientStatus: api.AllocClientStatusLost, terminalSince: scanTime.Add(-time.Hour)}
+		}
+		hourPassed = func(s scans) { s.now.lostAfter = time.Hour }
+		neighbour  = func(index uint64, agent consulNode) func(scans) {
+			return func(s scans) {
+				s.now.clients["m"] = client{ID: "m", Status: api.NodeStatusReady, CreateIndex: index, agent: agent}
+			}
+		}
+		wiped = neighbour(11, workerNode)
+	)
+	type given []func(scans)
+	for name, c := range map[string]struct {
+		given given
+		// named is the outcome if a token names the node, and unnamed if none does.
+		named, unnamed Outcome
+	}{
+		"watched":                             {given{watched}, Suspected, Suspected},
+		"watched, and healthy a scan ago":     {given{healthy, hourPassed}, Suspected, Suspected},
+		"watched, beside an older client":     {given{watched, neighbour(1, workerNode)}, Suspected, Suspected},
+		"watched, and the limit has passed":   {given{watched, proxy, nomads, hourPassed}, Dead, Dead},
+		"watched, and its agent has failed":   {given{watched, spare, failed}, Dead, Dead},
+		"watched, and wiped":                  {given{watched, spare, wiped}, Dead, Dead},
+		"a proxy's entry":                     {given{proxy}, Suspected, Suspected},
+		"a proxy's entry under several names": {given{renamed, proxy, renamed}, Suspected, Suspected},
+		"a proxy's entry on a failed agent":   {given{proxy, spare, failed}, Dead, Dead},
+		"a proxy's entry on a wiped node":     {given{proxy, spare, wiped}, Dead, Dead},
+		"a proxy's entry, and two clusters":   {given{proxy, shared}, Suspected, Dead},
+		"Nomad's entry":                       {given{nomads}, Suspected, Suspected},
+		"Nomad's entry on a failed agent":     {given{nomads, failed}, Dead, Dead},
+		"Nomad's entry on a wiped node":       {given{nomads, wiped}, Dead, Dead},
+		"no link":                             {nil, Suspected, Dead},
+		"no link, and --lost-after 0":         {given{impatient}, Dead, Dead},
+		"no link, and no agent is left":       {given{failed}, Dead, Dead},
+		"no link, and every agent is taken":   {given{wiped}, Dead, Dead},
+		"no link, and another datacenter":     {given{failed, neighbour(1, consulNode{"dc2", "far"})}, Suspected, Dead},
+		"still listed, with a proxy's entry":  {given{listed, proxy, shared}, Suspected, Suspected},
+		"still listed, with no link":          {given{listed}, Suspected, Dead},
+		"still listed, and past the limit":    {given{listed, hourPassed}, Dead, Dead},
+	} {
+		for nodeID, want := range map[string]Outcome{"n": c.named, "": c.unnamed} {
+			s := scans{silentWorker(), silentWorker()}
+			clear(s.earlier.clients)
+			clear(s.now.clients)
+			for _, change := range c.given {
+				change(s)
+			}
+			s.earlier.locate(consul.Inventory{}, machines{})
+			e := s.now
+			e.names, e.methods = newNameIndex(nil), map[string]*judgedMethod{"": {authMethod: &authMethod{}, trust: trustsOnlyOurs}}
+			stock := consul.Token{Stamp: consultoken.Stamp{RequestedBy: "nomad_task_app", NodeID: nodeID}}
+			e.locate(consul.Inventory{Tokens: []consul.Token{stock}}, s.earlier.machines)
+			for _, got := range []verdict{e.judgeToken(stock), e.judgeAllocation("a", nodeID, ownerByFlag), e.judgeAllocation("a", "", ownerByFlag)} {
+				must.Eq(t, want, got.outcome, must.Sprintf("%s, node %q: %s", name, nodeID, got.reason))
+			}
+		}
+	}
 }
 
 func TestRolesThatSayNothingForCertain(t *testing.T) {
