@@ -2,6 +2,7 @@ package bootstrap
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
+	"github.com/consulhook/consulhook/internal/nomad/jwks"
 	"github.com/consulhook/consulhook/testutil"
 	"github.com/consulhook/consulhook/widmgr"
 )
@@ -91,9 +93,65 @@ func TestRealJobsReadOnlyTheirOwnKeys(t *testing.T) {
 
 	s.DropJobKeys, s.DropKVPrefixes = nil, map[string][]string{"default": {"default/"}}
 	must.Eq(t, 4, strings.Count(s.mustStop(t), `loses read on key_prefix "default/" at once`))
+	s.mustDoubtAnotherNomad(t, nomad, allocs["shop"])
 	s.mustRunAtALoss(t)
 	must.Eq(t, "jobs/default/shop/k", s.visibleTo(t, secrets["shop"]))
 	must.Eq(t, "", s.visibleTo(t, secrets["shop2"]))
+}
+
+// mustDoubtAnotherNomad takes a site whose options would take access from an allocation.
+func (s *site) mustDoubtAnotherNomad(t *testing.T, right *testutil.Nomad, alloc *nomadapi.Allocation) {
+	t.Helper()
+	const untrusted, unproven = "trusts none of the keys of the Nomad at NOMAD_ADDR", "its keys cannot be compared from here"
+	options, wrong := s.Options, testutil.StartNomad(t, testutil.NomadOptions{})
+	defer func() { s.Options = options }()
+	s.ask(wrong)
+	must.StrContains(t, s.mustStop(t), untrusted)
+	s.DropKVPrefixes, s.TokenTTL = nil, new(time.Hour)
+	must.StrContains(t, s.mustStop(t), "could not check which workloads that cuts off")
+
+	// Neither Nomad answers for both sides of a change of keys.
+	s.Options = options
+	s.JWKSURL, s.ReplaceTrust = wrong.JWKSURL(), true
+	for _, asked := range []*testutil.Nomad{wrong, right} {
+		s.ask(asked)
+		must.StrContains(t, s.mustStop(t), untrusted)
+	}
+
+	// The method trusts both.
+	s.Options = options
+	both, err := keysOf(t, right, wrong).PEM()
+	must.NoError(t, err)
+	trust := func(url string, keys []string) {
+		s.editMethod(t, func(method *api.ACLAuthMethod) {
+			method.Config["JWKSURL"], method.Config["JWTValidationPubKeys"] = url, keys
+		})
+	}
+	trust("", both)
+	s.ask(wrong)
+	must.StrContains(t, s.mustStop(t), "also trusts keys")
+
+	// On a machine outside the cluster, a loopback URL may lead to any Nomad.
+	gate := testutil.StartProxy(t, right.Address)
+	trust("http://"+gate.Address+jwks.Path, nil)
+	outside := s.proxy.Inject(testutil.Match{Path: "/v1/agent/members"}, testutil.Answer(http.StatusOK, `[]`))
+	gate.Inject(testutil.Match{}, func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
+		http.Redirect(w, r, wrong.JWKSURL(), http.StatusFound)
+	})
+	must.StrContains(t, s.mustStop(t), "may lead elsewhere")
+	outside.Remove()
+
+	// If only Consul's servers reach the URL, a token that names its node tells the Nomads apart.
+	gate.Down()
+	token := s.consul.LoginTokens(t)[0]
+	stamped := ok(s.admin(t).TokenRead(token.AccessorID, nil))(t)
+	stamped.Description = fmt.Sprintf(`token created via login: {"node_id":%q,"requested_by":"nomad_task_app"}`, alloc.NodeID)
+	ok(s.admin(t).TokenUpdate(stamped, nil))(t)
+	must.StrContains(t, s.mustStop(t), unproven)
+	s.ask(right)
+	losses := s.mustStop(t)
+	must.StrContains(t, losses, alloc.ID[:8])
+	must.StrNotContains(t, losses, "could not check")
 }
 
 func TestJobKeys(t *testing.T) {

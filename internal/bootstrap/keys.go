@@ -93,13 +93,18 @@ func (r *run) withAbsentRegions(method string, stored, copies []string) []string
 	return distinct(slices.Concat(copies, absent))
 }
 
+func (r *run) trustedBy(ctx context.Context, config workloadauth.JWTConfig) (keys jwks.Keys, source string, err error) {
+	keys, source, err = jwks.TrustedBy(ctx, config)
+	if err != nil && r.nomad != nil && config.JWKSURL == strings.TrimSuffix(r.nomad.Address(), "/")+jwks.Path {
+		// That Nomad may have begun to ask for a client certificate.
+		keys, err = r.nomad.Keys(ctx)
+	}
+	return keys, source, err
+}
+
 // checkKeysKept returns an error whose text is meant to follow the method's name.
 func (r *run) checkKeysKept(ctx context.Context, have, want workloadauth.JWTConfig) error {
-	old, source, err := jwks.TrustedBy(ctx, have)
-	if err != nil && r.nomad != nil && have.JWKSURL == strings.TrimSuffix(r.nomad.Address(), "/")+jwks.Path {
-		// That Nomad may have begun to ask for a client certificate.
-		old, err = r.nomad.Keys(ctx)
-	}
+	old, source, err := r.trustedBy(ctx, have)
 	if err != nil {
 		return fmt.Errorf("might stop trusting keys that it trusts now: its %s cannot be read from here to compare them (%w)", source, err)
 	}

@@ -10,9 +10,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/go-jose/go-jose/v4"
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/consulhook/consulhook/hooks"
+	"github.com/consulhook/consulhook/internal/consul"
 	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/internal/nomad/jwks"
@@ -109,7 +111,7 @@ func listNamespaces(ctx context.Context, client *nomad.Client) (names []string, 
 	return mapped(listed, func(namespace api.Namespace) string { return namespace.Name }), self.Type == "management" || nomad.ACLsOff(self, err), nil
 }
 
-// inRegions calls look for each region, and returns an error unless it saw all of Nomad.
+// inRegions calls look for each region, and returns an error unless it saw all of the auth method's Nomad.
 func (r *run) inRegions(ctx context.Context, look func(region *nomad.Client) error) error {
 	if r.nomad == nil {
 		return errors.New("set NOMAD_ADDR and NOMAD_TOKEN to have them listed")
@@ -118,10 +120,65 @@ func (r *run) inRegions(ctx context.Context, look func(region *nomad.Client) err
 	if nomad.Refused(partial) {
 		regions = []string{""}
 	}
+	if len(regions) == 0 {
+		return partial
+	}
+	unproven := r.checkSameNomad(ctx, regions)
+	if errors.Is(unproven, errOtherNomad) {
+		return unproven
+	}
 	for _, region := range regions {
 		partial = cmp.Or(partial, look(r.nomad.In(region)))
 	}
-	return partial
+	return cmp.Or(partial, unproven)
+}
+
+var (
+	errOtherNomad = errors.New("trusts none of the keys of the Nomad at NOMAD_ADDR")
+	errKeysUnread = errors.New("may trust another Nomad than that at NOMAD_ADDR, as its keys cannot be compared from here")
+)
+
+// checkSameNomad returns an error unless the Nomad that is asked signs for all the auth
+// method's workloads: those that have logged in, and those that will after this run.
+func (r *run) checkSameNomad(ctx context.Context, regions []string) error {
+	var keys []jose.JSONWebKey
+	err := gather(ctx, &keys, regions, func(region string) ([]jose.JSONWebKey, error) { return r.nomad.In(region).Keys(ctx) })
+	if err != nil {
+		return r.nomad.Explain("reading Nomad's keys", "", err)
+	}
+	have, exists := r.have.methods[string(r.cluster())]
+	if exists {
+		err = r.checkTrusts(ctx, have, keys)
+	}
+	if errors.Is(err, errKeysUnread) && r.hasLoggedIn(ctx) {
+		err = nil
+	}
+	// Without ReplaceTrust, new keys are known to include the present ones.
+	if err == nil && (!exists || r.ReplaceTrust) {
+		err = r.checkTrusts(ctx, r.want.methods[string(r.cluster())], keys)
+	}
+	return err
+}
+
+func (r *run) checkTrusts(ctx context.Context, m method, keys jwks.Keys) error {
+	trusted, _, err := r.trustedBy(ctx, m.config)
+	switch err = cmp.Or(err, jwks.CheckSameFromHere(ctx, cmp.Or(r.admin, r.anonymous), m.config)); {
+	case err != nil:
+		return fmt.Errorf("auth method %q %w (%w); run this on one of Consul's servers", m.name, errKeysUnread, err)
+	case !trusted.Overlap(keys):
+		return fmt.Errorf("auth method %q, before or after this run, %w; check that address and --auth-method", m.name, errOtherNomad)
+	case len(jwks.Dropped(m.config, trusted, keys)) > 0:
+		return fmt.Errorf("auth method %q also trusts keys that the Nomad at NOMAD_ADDR does not have", m.name)
+	}
+	return nil
+}
+
+// hasLoggedIn reports whether a token of the auth method is seen to name one of this Nomad's nodes.
+func (r *run) hasLoggedIn(ctx context.Context) bool {
+	tokens, _ := cmp.Or(r.admin, r.anonymous).LoginTokens(ctx, []string{string(r.cluster())})
+	listed, _ := nomad.List[api.NodeListStub](ctx, r.nomad, "/v1/nodes")
+	nodes := mapped(listed, func(node api.NodeListStub) string { return node.ID })
+	return slices.ContainsFunc(tokens, func(token consul.Token) bool { return slices.Contains(nodes, token.Stamp.NodeID) })
 }
 
 func runningAllocations(ctx context.Context, region *nomad.Client) ([]api.AllocationListStub, error) {
