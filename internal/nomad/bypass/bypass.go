@@ -46,7 +46,7 @@ func (w Workload) String() string { return fmt.Sprintf("%s %q of group %q", w.Ki
 // job must be as Nomad's servers store it, with Connect's tasks and the implicit
 // identities; submit.Register makes a job file so. What a program does without
 // its job showing it cannot be found. It takes the address in Nomad's consul block
-// to be the proxy's, so it never lists templates or script checks.
+// to be the proxy's, so it never lists what Nomad itself sends for a template or a check.
 func Find(job *api.Job, node Node) (found []Workload) {
 	for _, group := range job.TaskGroups {
 		found = append(found, InGroup(group, node)...)

@@ -93,11 +93,20 @@ func shell(script string, more ...string) *api.Task {
 	return task
 }
 
+// checked gives a task a script check.
+func checked(task *api.Task, command string, args ...string) *api.Task {
+	task.Services = []*api.Service{{Name: "db", Checks: []api.ServiceCheck{{Type: "script", Command: command, Args: args}}}}
+	return task
+}
+
 func TestTask(t *testing.T) {
 	t.Parallel()
 	const atProxy, setVariable = "CONSUL_HTTP_ADDR=http://127.0.0.1:8510", `CONSUL_HTTP_ADDR = "127.0.0.1:8510"`
 	const curl, vault = `curl -H "X-Consul-Token: $CONSUL_TOKEN" `, `env:{{ with secret "consul/creds/a" }}CONSUL_HTTP_TOKEN={{ .Data.token }}{{ end }}`
 	direct := func(reason string) want { return want{reason, setVariable, false} }
+	configured := func(config map[string]any) *api.Task { return &api.Task{Consul: &api.Consul{}, Config: config} }
+	withScript := shell("consulhook exec -- app", "consul kv get a")
+	withScript.Templates[0].DestPath = new("local/check.sh")
 	for name, c := range map[string]struct {
 		task *api.Task
 		want want
@@ -117,6 +126,17 @@ func TestTask(t *testing.T) {
 		"only Consul's port":          {shell("router", `address: {{ env "NOMAD_IP_a" }}:8501`), want{`at {{ env "NOMAD_IP_a" }}:8501`, setVariable, true}},
 		"an address that is unknown":  {shell("consul kv get a", "CONSUL_HTTP_ADDR=${meta.consul}"), want{"may not be the proxy's", setVariable, true}},
 
+		"Java's options":         {configured(map[string]any{"jar_path": "a.jar", "jvm_options": []any{"-Dtoken=${CONSUL_TOKEN}"}}), direct("uses its token's variable")},
+		"a nested setting":       {configured(map[string]any{"mount": []any{map[string]any{"source": "secrets/consul_token"}}}), direct("reads its token's file")},
+		"a command and its args": {configured(map[string]any{"args": []any{"kv", "get", 1}, "cap_add": "a", "command": "consul"}), direct("runs `consul kv`")},
+
+		"a check":                  {checked(shell("app"), "consul", "kv", "get", "a"), direct("its script check runs `consul kv`")},
+		"a check's script":         {checked(withScript, "${NOMAD_TASK_DIR}/check.sh"), direct("its script check runs `consul kv`")},
+		"a check beside an option": {checked(shell("consul watch -http-addr=127.0.0.1:8510"), "consul", "kv"), direct("its script check")},
+		"exec only in the check":   {checked(shell("consul watch"), "consulhook", "exec", "consul", "kv"), direct("it runs `consul watch`")},
+		"a check at the proxy":     {checked(shell("app", atProxy), "consul", "kv"), want{}},
+		"a check with no sign":     {checked(shell("consulhook exec -- app", "CONSUL_HTTP_ADDR=127.0.0.1:8500"), "pg_isready"), want{}},
+
 		"pointed at the proxy":      {shell("consul kv get a; curl https://shop/v1/health", atProxy), want{}},
 		"pointed by a template":     {shell("consul kv get a", "CONSUL_HTTP_ADDR=127.0.0.1:8500", "env:A=b\r\nCONSUL_HTTP_ADDR = \"127.0.0.1:8510\"\r\n"), want{}},
 		"pointed by an option":      {shell("consul kv get -http-addr=127.0.0.1:8510 a"), want{}},
@@ -135,6 +155,21 @@ func TestTask(t *testing.T) {
 		c.want.check(t, name, routed, "host", nil, c.task)
 	}
 	want{}.check(t, "the proxy has Consul's usual port", Node{Proxy: "127.0.0.1:8500"}, "host", nil, shell("consul kv get a"))
+}
+
+func TestAGroupsCheckCountsForTheTaskThatRunsIt(t *testing.T) {
+	t.Parallel()
+	group := &api.TaskGroup{Services: checked(shell(""), "consul", "kv").Services}
+	for _, name := range []string{"a", "b"} {
+		group.Tasks = append(group.Tasks, &api.Task{Name: name, Identities: []*api.WorkloadIdentity{{Name: "consul_default"}}})
+	}
+	group.Services[0].TaskName = "a"
+	for ofCheck, want := range map[string]string{"": "a", "b": "b"} {
+		group.Services[0].Checks[0].TaskName = ofCheck
+		found := InGroup(group, routed)
+		must.Len(t, 1, found)
+		must.Eq(t, want, found[0].Task)
+	}
 }
 
 func TestAdviceNamesTheProxyOnlyToATaskThatCanReachIt(t *testing.T) {

@@ -44,7 +44,18 @@ func (n Node) ofTask(group *api.TaskGroup, task *api.Task) verdict {
 	if !hasIdentity(task) && !isNative(group, task) {
 		return throughProxy
 	}
-	text := textOf(task)
+	v := n.ofProgram("it", group, task, textOf(task))
+	// A check is a program of its own: `consulhook exec` or an option on the task's command does nothing for it.
+	for _, text := range scriptChecksOf(group, task) {
+		if (v == throughProxy || v.unsure) && (consulTool.MatchString(text) || tokenRead.MatchString(text) || tokenFile.MatchString(text)) {
+			v = cmp.Or(n.ofProgram("its script check", group, task, text), v)
+		}
+	}
+	return v
+}
+
+// ofProgram judges one program that runs in the task's environment. subject names it in the reason.
+func (n Node) ofProgram(subject string, group *api.TaskGroup, task *api.Task, text string) verdict {
 	addresses := n.addresses(task, text)
 	sign, sure := signOfUse(group, task, text)
 	switch {
@@ -55,11 +66,11 @@ func (n Node) ofTask(group *api.TaskGroup, task *api.Task) verdict {
 	case isNative(group, task), reaches(defaultAddress, n.Proxy) == yes:
 		return throughProxy
 	default:
-		return verdict{reason: "it " + sign + ", and nothing points it at the proxy", fix: n.fixFor(group, task)}
+		return verdict{reason: subject + " " + sign + ", and nothing points it at the proxy", fix: n.fixFor(group, task)}
 	}
 	v := throughProxy
 	for _, address := range addresses {
-		reason := fmt.Sprintf("it %s, and calls Consul at %s", sign, address)
+		reason := fmt.Sprintf("%s %s, and calls Consul at %s", subject, sign, address)
 		switch reached := reaches(address, n.Proxy); {
 		case reached == yes, strings.HasSuffix(address, httpSocket):
 		case reached == no:

@@ -2,17 +2,19 @@ package bypass
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/internal/nomad/jobplan"
 )
 
-// textOf returns what a job shows of a task's program: its command line, its variables' values and its templates.
+// textOf returns what a job shows of a task's program: its driver's config, its variables' values and its templates.
 func textOf(task *api.Task) string {
-	lines := []string{commandLine(task.Config)}
+	lines := []string{strings.Join(jobplan.AppendTexts(nil, task.Config), " ")}
 	for _, name := range slices.Sorted(maps.Keys(task.Env)) {
 		// A template may set this one anew.
 		if name != addressVariable {
@@ -25,19 +27,25 @@ func textOf(task *api.Task) string {
 	return strings.Join(lines, "\n")
 }
 
-func commandLine(config map[string]any) string {
-	var words []string
-	for _, key := range []string{"image", "entrypoint", "command", "args"} {
-		switch value := config[key].(type) {
-		case string:
-			words = append(words, value)
-		case []any:
-			for _, word := range value {
-				words = append(words, fmt.Sprint(word))
+// scriptChecksOf returns the text of each script check that runs in the task: its
+// command line, and the templates that it names.
+func scriptChecksOf(group *api.TaskGroup, task *api.Task) (texts []string) {
+	for _, service := range slices.Concat(task.Services, group.Services) {
+		for _, check := range service.Checks {
+			runsHere := cmp.Or(check.TaskName, service.TaskName) == task.Name || slices.Contains(task.Services, service)
+			if !runsHere || !strings.EqualFold(check.Type, "script") {
+				continue
 			}
+			lines := []string{check.Command + " " + strings.Join(check.Args, " ")}
+			for _, template := range task.Templates {
+				if template != nil && template.DestPath != nil && strings.Contains(lines[0], path.Base(*template.DestPath)) {
+					lines = append(lines, dataOf(template))
+				}
+			}
+			texts = append(texts, strings.Join(lines, "\n"))
 		}
 	}
-	return strings.Join(words, " ")
+	return texts
 }
 
 func dataOf(template *api.Template) string {

@@ -42,7 +42,7 @@ var (
 // TokenMisuse says how a task counts on a token from Nomad that it does not get, or cannot
 // read. problem is empty if it does not. fix is empty if the task needs a Consul identity.
 func TokenMisuse(group *api.TaskGroup, task *api.Task, hasIdentity bool) (problem, fix string) {
-	parts, writesFile := appendTexts(slices.Sorted(maps.Values(task.Env)), task.Config), false
+	parts, writesFile := AppendTexts(slices.Sorted(maps.Values(task.Env)), task.Config), false
 	for _, template := range present(task.Templates) {
 		parts = append(parts, *cmp.Or(template.EmbeddedTmpl, new("")))
 		writesFile = writesFile || tokenFile.MatchString(*cmp.Or(template.DestPath, new("")))
@@ -85,18 +85,23 @@ func TokenMisuse(group *api.TaskGroup, task *api.Task, hasIdentity bool) (proble
 	return fmt.Sprintf("it uses %s, but it has no Consul identity, so Nomad does not set that variable", strings.Join(slices.Sorted(maps.Keys(used)), " and ")), ""
 }
 
-// appendTexts appends the strings in a driver's config, which Nomad leaves untyped.
-func appendTexts(texts []string, config any) []string {
+// commandKeys are the settings that make up a command line, in its order.
+var commandKeys = []string{"image", "entrypoint", "command", "args"}
+
+// AppendTexts appends the strings in a driver's config, which Nomad leaves untyped:
+// first the command line, and then the rest in the order of their keys.
+func AppendTexts(texts []string, config any) []string {
 	switch config := config.(type) {
 	case string:
 		return append(texts, config)
 	case []any:
 		for _, element := range config {
-			texts = appendTexts(texts, element)
+			texts = AppendTexts(texts, element)
 		}
 	case map[string]any:
-		for _, key := range slices.Sorted(maps.Keys(config)) {
-			texts = appendTexts(texts, config[key])
+		others := slices.DeleteFunc(slices.Sorted(maps.Keys(config)), func(key string) bool { return slices.Contains(commandKeys, key) })
+		for _, key := range slices.Concat(commandKeys, others) {
+			texts = AppendTexts(texts, config[key])
 		}
 	}
 	return texts
