@@ -80,7 +80,7 @@ If a running workload would lose access, it lists them and changes nothing.`,
 	flags.StringToStringVar(&f.ServicePrefixes, "service-prefix", nil, "give a namespace another prefix, as `namespace=prefix` (repeatable; implies --confine-services)")
 	flags.DurationVar(&f.tokenTTL, "token-ttl", 0, "let workloads' tokens expire after this `duration`, which needs the proxy on every client; it lasts until --token-ttl 0")
 	flags.DurationVar(&f.ExecTokenTTL, "exec-token-ttl", 0, "also set up the auth method NAME-exec, such as "+workloadauth.ExecMethod+", whose tokens expire after this `duration`")
-	flags.BoolVar(&f.AllowLoss, "allow-loss", false, "go on even if running workloads would lose access, or that cannot be checked")
+	flags.BoolVar(&f.AllowLoss, "allow-loss", false, "go on even if running workloads or agents would lose access, or that cannot be checked")
 	flags.DurationVar(&f.Wait, "wait", time.Minute, "wait this `duration` for a Consul or Nomad that is not ready")
 	flags.BoolVar(&f.DryRun, "dry-run", false, "show what would change, with old and new values, and write nothing")
 	flags.BoolVar(&f.check, "check", false, "like --dry-run, but exit with 1 if anything would change")

@@ -120,9 +120,9 @@ func (r *run) converge(ctx context.Context) error {
 		if err := r.wantTrust(ctx); err != nil {
 			return err
 		}
-		if err := r.checkLosses(ctx); err != nil {
-			return err
-		}
+	}
+	if err := r.checkLosses(ctx); err != nil {
+		return err
 	}
 	return r.writeDifference(ctx)
 }

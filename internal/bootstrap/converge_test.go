@@ -62,8 +62,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	policy.Rules, policy.Datacenters = `acl = "write"`, []string{"dc2"}
 	ok(acl.PolicyUpdate(policy, nil))(t)
 	token := ok(acl.TokenRead(first.Outputs["nomad_server_accessor_id"], nil))(t)
-	token.Description, token.ServiceIdentities = "edited", []*api.ACLServiceIdentity{{ServiceName: "web"}}
-	token.Policies = append(token.Policies, &api.ACLLink{Name: "global-management"})
+	token.Description, token.Policies = mark, nil
 	ok(acl.TokenUpdate(token, nil))(t)
 	_, err = acl.PolicyDelete(ok(acl.PolicyReadByName("consulhook-tasks-default", nil))(t).ID, nil)
 	must.NoError(t, err)
@@ -85,7 +84,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	must.Eq(t, []string{
 		"update policy consulhook-nomad-client datacenters, rules",
 		"create policy consulhook-tasks-default",
-		"update token consulhook-nomad-server description, identities, policies",
+		"update token consulhook-nomad-server description, policies",
 		"create file nomad-client.token",
 		"update file nomad-server.hcl mode",
 		"update file nomad-server.token mode",
@@ -105,6 +104,28 @@ func TestDriftIsRepaired(t *testing.T) {
 	must.NoError(t, err)
 	s.mustRun(t)
 	must.NotEq(t, token.SecretID, ok(s.holder(t, "nomad-server.token").ACL().TokenReadSelf(nil))(t).SecretID)
+
+	// A rule that an operator has added is not taken out unasked, even by a run that sets up a new method.
+	s.Agents = []string{"node1"}
+	s.mustRun(t)
+	plain := s.Options
+	plain.JWKSURL, plain.JWKSCAFile, plain.Namespaces = "", "", nil
+	for _, c := range []struct{ policy, rule, lost string }{
+		{"consulhook-nomad-server", `operator = "write"`, "operator rules"},
+		{"consulhook-nomad-client", `service "web" { policy = "write" intentions = "write" }`, "intentions rules"},
+		{"consulhook-agent-node1", `key_prefix "" { policy = "read" }`, `read on key_prefix ""`},
+		{reapPolicyName, `operator = "read"`, "operator rules"},
+	} {
+		policy := ok(acl.PolicyReadByName(c.policy, nil))(t)
+		policy.Rules += c.rule
+		ok(acl.PolicyUpdate(policy, nil))(t)
+		east := s.Options
+		east.AuthMethod, east.OutDir = "east", filepath.Join(s.dir, "east")
+		for _, s.Options = range []Options{east, plain, s.Options} {
+			must.StrContains(t, s.mustStop(t), `policy "`+c.policy+`" lose `+c.lost)
+		}
+		must.Eq(t, []string{"update policy " + c.policy + " rules"}, changes(s.mustRunAtALoss(t)))
+	}
 
 	// Fewer options take nothing away.
 	s.JWKSURL, s.JWKSCAFile, s.Namespaces = "", "", nil

@@ -15,10 +15,10 @@ import (
 	"github.com/consulhook/consulhook/widmgr"
 )
 
-// checkLosses lists what the difference would take from running workloads, and
+// checkLosses lists what the difference would take from agents and running workloads, and
 // refuses it unless that is allowed. What cannot be checked counts as a loss.
 func (r *run) checkLosses(ctx context.Context) error {
-	losses := slices.Concat(r.lostAccess(ctx), r.cutOffByExpiry(ctx))
+	losses := slices.Concat(r.lostByAgents(), r.lostAccess(ctx), r.cutOffByExpiry(ctx))
 	for _, loss := range losses {
 		r.Losing(loss)
 	}
@@ -27,9 +27,20 @@ func (r *run) checkLosses(ctx context.Context) error {
 	case r.DryRun:
 		r.warn("a real run would stop before these changes, unless it is given --allow-loss")
 	default:
-		return errors.New("stopped, because running workloads would lose access, or might, as listed above.\nChange those workloads or the options first, or add --allow-loss to go on all the same")
+		return errors.New("stopped, because running workloads or agents would lose access, or might, as listed above.\nChange those or the options first, or add --allow-loss to go on all the same")
 	}
 	return nil
+}
+
+// lostByAgents lists the rules that would go from the policies of Nomad, Consul's agents and reap.
+func (r *run) lostByAgents() (losses []string) {
+	for _, name := range append(mapped(r.tokenSpecs(), func(spec tokenSpec) string { return spec.policy }), reapPolicyName) {
+		holder := token{policies: []string{name}}
+		if lost := r.lost(holder, holder); len(lost) > 0 {
+			losses = append(losses, fmt.Sprintf("the tokens with policy %q lose %s at once; to keep that, move it to a policy of your own, and link that to them", name, strings.Join(lost, ", ")))
+		}
+	}
+	return losses
 }
 
 func (r *run) lostAccess(ctx context.Context) (losses []string) {

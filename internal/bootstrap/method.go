@@ -37,7 +37,7 @@ func (r *run) wantTrust(ctx context.Context) error {
 	// and no role, no workload has access to lose, so that write need not wait for Nomad.
 	_, hasMethod := r.have.methods[string(r.cluster())]
 	hasRole := slices.ContainsFunc(sortedKeys(r.have.roles), regexp.MustCompile("^"+r.cluster().TaskRole("[^_]+")+"$").MatchString)
-	writesEarly := !hasMethod && !hasRole && r.TokenTTL == nil
+	writesEarly := !hasMethod && !hasRole && r.TokenTTL == nil && len(r.lostByAgents()) == 0
 	names, err := r.managedMethods()
 	if err == nil && writesEarly {
 		err = r.writeDifference(ctx)

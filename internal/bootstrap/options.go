@@ -36,7 +36,7 @@ type Options struct {
 	// Nomad is nil if the operator gave no address for Nomad's API. It is only read.
 	Nomad  *nomadapi.Config
 	Logger hclog.Logger
-	// Losing is called with a sentence for each workload that would lose access, before
+	// Losing is called with a sentence for each workload or agent that would lose access, before
 	// any write that takes it away. The run then stops, unless AllowLoss is set.
 	Losing    func(loss string)
 	AllowLoss bool

@@ -62,9 +62,24 @@ func TestRotation(t *testing.T) {
 	must.Eq(t, secret, s.out(t, "node.token"))
 	must.StrContains(t, s.out(t, "nomad-server.hcl"), s.out(t, "nomad-server.token"))
 
-	// A rotated token is found again after it has lost its description and its policy.
-	ok(s.admin(t).TokenUpdate(&api.ACLToken{AccessorID: s.accessor(t, secret)}, nil))(t)
+	// A token that was handed over is left alone.
+	extra := []*api.ACLLink{{Name: ok(s.admin(t).PolicyCreate(&api.ACLPolicy{Name: "extra"}, nil))(t).Name}}
+	ok(s.admin(t).RoleCreate(&api.ACLRole{Name: "extra"}, nil))(t)
+	edited := &api.ACLToken{AccessorID: s.accessor(t, secret), Policies: extra, Roles: extra, ServiceIdentities: []*api.ACLServiceIdentity{{ServiceName: "web"}}}
+	describe := func(description string) {
+		edited.Description = description
+		ok(s.admin(t).TokenUpdate(edited, nil))(t)
+	}
+	describe("ours now")
+	must.StrContains(t, warnings(s.mustRest(t)), `token "consulhook-nomad-client" was not made by bootstrap`)
+	s.Rotate = []string{clientToken}
+	s.mustFail(t, howToManage)
+	s.Rotate = nil
+
+	// Handed back, it gets its policy again, and keeps what it was given.
+	describe(mark)
 	must.Eq(t, []string{"update token consulhook-nomad-client description, policies"}, changes(s.mustRun(t)))
+	s.mustRest(t)
 
 	s.Rotate = []string{"agent-typo"}
 	s.mustFail(t, `no token "agent-typo"`)
@@ -80,6 +95,15 @@ func TestRotation(t *testing.T) {
 	s.mustRun(t)
 	must.NotEq(t, secret, s.out(t, "nomad-client.token"))
 	must.Eq(t, count+1, s.tokenCount(t))
+	rotated := ok(s.holder(t, "nomad-client.token").ACL().TokenReadSelf(nil))(t)
+	must.SliceContainsAll(t, []string{"extra", "consulhook-nomad-client"}, linkNames(rotated.Policies))
+	must.Eq(t, []string{"extra"}, linkNames(rotated.Roles))
+	must.Eq(t, edited.ServiceIdentities, rotated.ServiceIdentities)
+
+	// An old token that was handed over is not retired.
+	describe("ours now")
+	s.Rotate, s.Retire = nil, []string{clientToken}
+	must.StrContains(t, warnings(s.mustRest(t)), edited.AccessorID)
 }
 
 func TestManagementRotation(t *testing.T) {

@@ -26,7 +26,7 @@ const (
 	agentPrefix     = "agent-"
 )
 
-// tokenSpec is a token that has one policy, and a file in the out-dir.
+// tokenSpec is a token that has a policy of its own, and a file in the out-dir.
 type tokenSpec struct {
 	name string
 	// key begins the names of its entries in [Result.Outputs].
@@ -38,6 +38,18 @@ type tokenSpec struct {
 }
 
 func (t tokenSpec) file() string { return t.name + ".token" }
+
+// withGrantsOf returns a new token that has its policy, and all that an operator has given another.
+func (t tokenSpec) withGrantsOf(other *api.ACLToken) *api.ACLToken {
+	token := &api.ACLToken{
+		AccessorID: t.firstAccessor, SecretID: uuid.NewString(), Description: t.description, Policies: other.Policies, Roles: other.Roles,
+		TemplatedPolicies: other.TemplatedPolicies, ServiceIdentities: other.ServiceIdentities, NodeIdentities: other.NodeIdentities,
+	}
+	if !slices.Contains(linkNames(token.Policies), t.policy) {
+		token.Policies = append(slices.Clone(token.Policies), &api.ACLLink{Name: t.policy})
+	}
+	return token
+}
 
 func (o Options) tokenSpecs() (specs []tokenSpec) {
 	add := func(name, key, policy, purpose, rules, owner string) {
@@ -84,25 +96,42 @@ func (r *run) wantToken(ctx context.Context, spec tokenSpec) error {
 	held, _ := textfile.Read(path)
 	// The file holds an older token after a rotation that was interrupted, or was run with another folder.
 	fileIsBehind := slices.ContainsFunc(old[:max(len(old)-1, 0)], func(token *api.ACLToken) bool { return token.SecretID == strings.TrimSpace(held) })
-	want := &api.ACLToken{AccessorID: spec.firstAccessor, SecretID: uuid.NewString(), Description: spec.description, Policies: []*api.ACLLink{{Name: spec.policy}}}
+	have := &api.ACLToken{Description: spec.description}
+	if len(old) > 0 {
+		have = old[len(old)-1]
+	}
+	want := spec.withGrantsOf(have)
 	switch {
 	case len(old) == 0 && slices.Contains(slices.Concat(r.Rotate, r.Retire), spec.name):
 		return fmt.Errorf("Consul has no token %q to rotate or retire; check the name, and --auth-method", spec.name)
+	case !isOurs(have.Description) && slices.Contains(slices.Concat(r.Rotate, r.Retire), spec.name):
+		return fmt.Errorf("token %q is not managed by bootstrap, so it cannot be rotated or retired. %s", spec.policy, howToManage)
+	case !isOurs(have.Description):
+		r.leaveAlone(kindToken, spec.policy, "its files still get its secret. "+howToManage)
+		want, old = have, old[:len(old)-1]
 	case fileIsBehind && slices.Contains(r.Retire, spec.name):
 		return fmt.Errorf("%s still holds the old token, so the agents may not have the new one yet. Nothing was deleted.\n"+
 			"Run this command without --retire, give the agents the new files, and then retire the old token", path)
 	case !fileIsBehind && slices.Contains(r.Rotate, spec.name):
-		want.AccessorID = nextAccessor(old[len(old)-1].AccessorID)
+		want.AccessorID = nextAccessor(have.AccessorID)
 	case len(old) > 0:
 		// These cannot be changed, and Consul refuses an update that tries.
-		have := old[len(old)-1]
 		want.AccessorID, want.SecretID, want.Local, want.ExpirationTime, old = have.AccessorID, have.SecretID, have.Local, have.ExpirationTime, old[:len(old)-1]
 	}
 	if uuid.Validate(want.SecretID) != nil {
 		return fmt.Errorf("Consul did not show the secret of token %q to this run's token: %w", spec.policy, errNotManagement)
 	}
 	r.wantPolicy(spec.policy, spec.purpose, spec.rules)
-	r.want.tokens[spec.policy] = append(r.unretired(spec.name, old), want)
+	var replaced, handedOver []*api.ACLToken
+	for _, token := range old {
+		if isOurs(token.Description) {
+			replaced = append(replaced, token)
+		} else {
+			handedOver = append(handedOver, token)
+			r.leaveAlone(kindToken, token.AccessorID, "--retire does not delete it")
+		}
+	}
+	r.want.tokens[spec.policy] = append(append(handedOver, r.unretired(spec.name, replaced)...), want)
 	r.Outputs[spec.key+"_accessor_id"] = want.AccessorID
 	// The token file comes last, so it holds the new token only once the settings do.
 	return errors.Join(r.wantSettingsOf(ctx, spec, redact.NewSecret(want.SecretID)), r.wantFile(spec.file(), spec.key+"_token_file", want.SecretID))

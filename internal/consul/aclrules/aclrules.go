@@ -34,8 +34,9 @@ type Rules struct {
 }
 
 type rule struct {
-	Name   string `hcl:",key"`
-	Policy string `hcl:"policy"`
+	Name       string `hcl:",key"`
+	Policy     string `hcl:"policy"`
+	Intentions string `hcl:"intentions"`
 }
 
 type policy struct {
@@ -68,6 +69,9 @@ func (r *Rules) AddPolicy(text string) error {
 	} {
 		for _, rule := range rules {
 			r.add(target{kind.resource, rule.Name, kind.prefix}, strings.ToLower(rule.Policy))
+			if rule.Intentions != "" {
+				r.AddOpaque("intentions rules")
+			}
 		}
 	}
 	for _, match := range otherRule.FindAllStringSubmatch(text, -1) {
