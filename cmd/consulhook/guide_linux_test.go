@@ -18,6 +18,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/agentproc"
+	"github.com/consulhook/consulhook/internal/fleet"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -211,8 +212,20 @@ func TestTheProductionGuide(t *testing.T) {
 	g.awaitTokens(t, hit, 0)
 	must.StrContains(t, g.follow(t, "Incidents"), " healthy ")
 
+	method, _, err := g.consul.Client.ACL().AuthMethodRead("nomad-workloads", nil)
+	must.NoError(t, err)
+	method.Description, method.MaxTokenTTL = "Managed by consulhook bootstrap", time.Hour
+	_, _, err = g.consul.Client.ACL().AuthMethodUpdate(method, nil)
+	must.NoError(t, err)
+	g.follow(t, "9.")
 	g.follow(t, "9.")
 	must.SliceEmpty(t, g.consul.TokensOf(t, deployed.ID))
 	must.SliceEmpty(t, g.consul.InstancesOf(t, deployed.ID))
 	g.awaitInstances(t, g.nomad.Run(t, newProxyJob("a").String()), 1)
+	for _, token := range g.consul.LoginTokens(t) {
+		must.Nil(t, token.ExpirationTime)
+	}
+	services, err := g.consul.Client.Agent().ServicesWithFilter(`Service == "` + fleet.Service + `"`)
+	must.NoError(t, err)
+	must.MapEmpty(t, services)
 }
