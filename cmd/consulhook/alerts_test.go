@@ -24,7 +24,7 @@ func TestTheAlertsNameSeriesThatAreServed(t *testing.T) {
 	reaper.awaitOutput(t, "serving /metrics")
 	served := slices.Concat(servedSeries(t, "http://"+proxy.metrics), servedSeries(t, reapMetricsURL(reaper)))
 	copier := bootstrapFlags{metricsFile: filepath.Join(t.TempDir(), "keys.prom")}
-	must.NoError(t, copier.writeMetrics())
+	must.NoError(t, copier.writeMetrics(0))
 	served = append(served, strings.Fields(bootstrapRead(t, copier.metricsFile))...)
 
 	selector := regexp.MustCompile(`(consulhook_\w+)(\{.*?\})?`)

@@ -69,7 +69,7 @@ If a running workload would lose access, it lists them and changes nothing.`,
 	flags.StringVar(&f.JWKSURL, "jwks-url", "", "trust the Nomad whose keys Consul's servers find at this `URL`")
 	flags.StringVar(&f.JWKSCAFile, "jwks-ca-file", "", "PEM `file` with the CA of --jwks-url")
 	flags.BoolVar(&f.CopyKeys, "copy-keys", false, "trust the Nomad at NOMAD_ADDR by storing every region's keys in Consul; repeat it at least daily")
-	flags.StringVar(&f.metricsFile, "metrics-file", "", "after --copy-keys has succeeded, write the time to this `file`, for node_exporter's textfile collector")
+	flags.StringVar(&f.metricsFile, "metrics-file", "", "keep the time when --copy-keys last succeeded, or else 0, in this `file`, for node_exporter's textfile collector")
 	flags.BoolVar(&f.ReplaceTrust, "replace-trust", false, "allow a change that drops keys which the auth method trusts now")
 	flags.StringSliceVar(&f.Namespaces, "nomad-namespace", nil, "make a role for this `namespace` (repeatable, or with commas; default: all that Nomad lists)")
 	flags.Func("kv-prefix", "let a namespace's tasks also read the keys under a prefix, as `namespace=prefix` (repeatable); it lasts until --drop-kv-prefix", addKVPrefix(&f.KVPrefixes))
@@ -129,13 +129,17 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	err := f.printChanges(out, result.Changes)
 	printWarnings(cmd, result.Warnings)
 	if failed != nil {
+		// Without a series, no alert could fire for a copy that has never succeeded.
+		if _, err := os.Stat(f.metricsFile); f.metricsFile != "" && !f.DryRun && errors.Is(err, os.ErrNotExist) {
+			return errors.Join(failed, f.writeMetrics(0))
+		}
 		return failed
 	}
 	f.printSummary(out, result)
 	if f.DryRun {
 		result.Outputs["pending_changes"] = strconv.Itoa(len(result.Changes))
 	} else if err == nil && f.metricsFile != "" {
-		err = f.writeMetrics()
+		err = f.writeMetrics(time.Now().Unix())
 	}
 	if err == nil && f.asJSON {
 		err = jsonEncoder(cmd).Encode(result.Outputs)
@@ -146,14 +150,14 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, _ []string) error {
 	return err
 }
 
-func (f *bootstrapFlags) writeMetrics() error {
+func (f *bootstrapFlags) writeMetrics(copiedAt int64) error {
 	registry := prometheus.NewRegistry()
 	promauto.With(registry).NewGauge(prometheus.GaugeOpts{
-		Name: "consulhook_keys_copied_timestamp_seconds", Help: "When Consul's copy of Nomad's keys was last made current.",
+		Name: "consulhook_keys_copied_timestamp_seconds", Help: "When Consul's copy of Nomad's keys was last made current, or 0 if never.",
 		ConstLabels: prometheus.Labels{"auth_method": f.AuthMethod},
-	}).SetToCurrentTime()
+	}).Set(float64(copiedAt))
 	if err := prometheus.WriteToTextfile(f.metricsFile, registry); err != nil {
-		return fmt.Errorf("the keys were copied, but --metrics-file could not be written: %w", err)
+		return fmt.Errorf("--metrics-file could not be written: %w", err)
 	}
 	return nil
 }

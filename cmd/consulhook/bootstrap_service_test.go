@@ -95,11 +95,14 @@ func TestBootstrapFromNothingWithMutualTLS(t *testing.T) {
 	token, _, err := consul.Client.ACL().TokenCreate(&api.ACLToken{Policies: []*api.ACLLink{{ID: policy.ID}}}, nil)
 	must.NoError(t, err)
 	timerEnv := slices.Concat(consul.Env(token.SecretID), withoutVariable(nomad.Env(), "NOMAD_TOKEN"))
-	// A run that fails leaves the time of the last copy alone, so the alert fires.
-	finish(t, exitFailed, append(timerEnv, "CONSUL_HTTP_TOKEN="), copyKeysUnit(t, dir)...)
-	must.FileNotExists(t, filepath.Join(dir, "consulhook-keys.prom"))
+	// A run that fails leaves the time of the last copy, or 0 if there was none, so the alert fires.
+	afterFailure := func() string {
+		finish(t, exitFailed, append(timerEnv, "CONSUL_HTTP_TOKEN="), copyKeysUnit(t, dir)...)
+		return bootstrapRead(t, dir, "consulhook-keys.prom")
+	}
+	must.StrContains(t, afterFailure(), `"} 0`)
 	timer := finish(t, 0, timerEnv, copyKeysUnit(t, dir)...)
-	_, copied, _ := strings.Cut(bootstrapRead(t, dir, "consulhook-keys.prom"), `consulhook_keys_copied_timestamp_seconds{auth_method="nomad-workloads"} `)
+	_, copied, _ := strings.Cut(afterFailure(), `consulhook_keys_copied_timestamp_seconds{auth_method="nomad-workloads"} `)
 	seconds, err := strconv.ParseFloat(strings.TrimSpace(copied), 64)
 	must.NoError(t, err)
 	must.Between(t, float64(token.CreateTime.Unix()), seconds, float64(time.Now().Unix()+1))

@@ -192,12 +192,19 @@ groups:
   # This metric comes from node_exporter; see consulhook-copy-keys.service. Without it, the group is silent.
   - name: consulhook-copy-keys
     rules:
-      # The range keeps the alert firing when the machine with the timer is gone, and its metric with it.
+      # When the machine with the timer is gone, so is its metric, and logins break 15 to 45 days later.
+      # This rule carries the last value on for 60 days, which a range alone cannot do past Prometheus's retention.
+      - record: consulhook:keys_copied_timestamp_seconds:last
+        expr: >-
+          last_over_time(consulhook_keys_copied_timestamp_seconds[7d])
+          or last_over_time(consulhook:keys_copied_timestamp_seconds:last[2d]) > time() - 60 * 24 * 60 * 60
+
       - alert: ConsulhookKeysNotRefreshed
-        expr: time() - max_over_time(consulhook_keys_copied_timestamp_seconds[7d]) > 6 * 60 * 60
+        expr: time() - consulhook:keys_copied_timestamp_seconds:last > 6 * 60 * 60
         labels: {severity: warning}
         annotations:
           summary: For over 6 hours, {{ $labels.instance }} has not refreshed Nomad's keys in auth method {{ $labels.auth_method }}.
           action: >-
             Once Nomad signs with a key that Consul's copy lacks, no new workload can log in. On that machine, read
-            `journalctl -u consulhook-copy-keys` and `systemctl list-timers`. If it is gone, install the timer on another.
+            `journalctl -u consulhook-copy-keys` and `systemctl list-timers`. If it is gone, install the timer on another,
+            and silence this alert for the old one.

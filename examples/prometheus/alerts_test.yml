@@ -139,3 +139,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="b"}', value: 1}
           - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="c"}', value: 1}
+
+  # A test's clock starts at 0, so an earlier copy has a negative time: here 44 and 59 days before.
+  - name: the alert for a machine that is gone lasts 60 days, and ends when its timer works again
+    interval: 1h
+    input_series:
+      - {series: 'consulhook:keys_copied_timestamp_seconds:last{instance="gone"}', values: '-3801600'}
+      - {series: 'consulhook:keys_copied_timestamp_seconds:last{instance="forgotten"}', values: '-5097600'}
+      - {series: 'consulhook_keys_copied_timestamp_seconds{instance="mended"}', values: 0x47 172800}
+    promql_expr_test:
+      - expr: *stale
+        eval_time: 7h
+        exp_samples:
+          - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="gone"}', value: 1}
+          - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="forgotten"}', value: 1}
+          - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="mended"}', value: 1}
+      - expr: *stale
+        eval_time: 50h
+        exp_samples:
+          - {labels: '{alertname="ConsulhookKeysNotRefreshed",instance="gone"}', value: 1}
