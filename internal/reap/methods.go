@@ -4,12 +4,8 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
-	"net"
-	"net/netip"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -89,11 +85,8 @@ func readAuthMethod(ctx context.Context, client *consul.Client, name string, cho
 		}
 	}
 	m.keysURL = cmp.Or(config.JWKSURL, config.OIDCDiscoveryURL)
-	if dependsOnMachine(m.keysURL) {
-		if member, err := runsOnMember(ctx, client); err != nil || !member {
-			m.keysErr = errors.New("their URL is a loopback or .consul address, which may lead elsewhere from this machine, where no agent of this Consul runs")
-			return m, err
-		}
+	if m.keysErr = jwks.CheckSameFromHere(ctx, client, config); m.keysErr != nil {
+		return m, nil
 	}
 	var source string
 	if m.keys, source, err = jwks.TrustedBy(ctx, config); err != nil {
@@ -131,35 +124,4 @@ func (d *consulDuration) UnmarshalJSON(encoded []byte) error {
 	parsed, err := time.ParseDuration(strings.Trim(string(encoded), `"`))
 	*d = consulDuration(parsed)
 	return err
-}
-
-// dependsOnMachine reports whether a URL leads to a different server in each
-// cluster. On a laptop, localhost:4646 may well be the wrong Nomad itself.
-func dependsOnMachine(address string) bool {
-	parsed, err := url.Parse(address)
-	if err != nil {
-		return false
-	}
-	host := strings.TrimSuffix(strings.ToLower(parsed.Hostname()), ".")
-	ip, _ := netip.ParseAddr(host)
-	return host == "localhost" || ip.IsLoopback() || ip.IsUnspecified() || strings.HasSuffix(host, ".consul")
-}
-
-// runsOnMember reports whether an agent of this Consul has one of this machine's addresses.
-func runsOnMember(ctx context.Context, client *consul.Client) (bool, error) {
-	members, err := consul.Get[[]struct{ Addr netip.Addr }](ctx, client, "/v1/agent/members")
-	if err != nil {
-		return false, err
-	}
-	// A machine that cannot list its addresses is not known to be a member.
-	own, _ := net.InterfaceAddrs()
-	for _, address := range own {
-		prefix, _ := netip.ParsePrefix(address.String())
-		for _, member := range members {
-			if member.Addr == prefix.Addr() {
-				return true, nil
-			}
-		}
-	}
-	return false, nil
 }
