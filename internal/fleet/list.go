@@ -21,8 +21,7 @@ import (
 // node, and service:read on [Service].
 //
 // It makes a few requests for each region and datacenter, and one for each
-// distinct node token. It also reads, once, each of their policies that may have
-// changed since an entry was written.
+// distinct node token and each distinct policy of those.
 func List(ctx context.Context, c *consul.Client, n *nomad.Client) ([]Node, error) {
 	clients, err := readyClients(ctx, n)
 	if err != nil {

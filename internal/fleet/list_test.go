@@ -13,6 +13,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/consul"
+	"github.com/consulhook/consulhook/internal/consul/workloadauth"
 	"github.com/consulhook/consulhook/internal/request"
 	"github.com/consulhook/consulhook/testutil"
 )
@@ -87,7 +88,13 @@ func thousandNodesTakeFewRequests(t *testing.T, shared *cluster) {
 		}
 		return states, sent() - before
 	}
-	newToken := func() string { return accessorOf(t, k.consul, k.consul.NodeToken(t)) }
+	policy, _, err := k.consul.Client.ACL().PolicyCreate(&api.ACLPolicy{Name: "nodes", Rules: workloadauth.ClientRules}, nil)
+	must.NoError(t, err)
+	newToken := func() string {
+		token, _, err := k.consul.Client.ACL().TokenCreate(&api.ACLToken{Policies: []*api.ACLLink{{ID: policy.ID}}}, nil)
+		must.NoError(t, err)
+		return token.AccessorID
+	}
 	first := newToken()
 	add(1, nomadapi.NodeStatusReady, first)
 	k.addClient(nomadapi.NodeStatusReady)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"regexp"
+	"slices"
 	"sync"
 
 	"github.com/hashicorp/consul/api"
@@ -18,113 +19,86 @@ var accessorFormat = regexp.MustCompile(`^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-
 
 // workingTokens says, for each accessor that the entries name, whether its token can still write an entry.
 func workingTokens(ctx context.Context, c *consul.Client, entries []*api.ServiceEntry) (map[string]bool, error) {
-	// workedAt is an index at which the token wrote an entry.
-	workedAt := map[string]uint64{}
 	var accessors []string
 	for _, entry := range entries {
 		if accessor := entry.Service.Meta[metaAccessor]; accessorFormat.MatchString(accessor) {
-			if _, seen := workedAt[accessor]; !seen {
-				accessors = append(accessors, accessor)
-			}
-			workedAt[accessor] = max(workedAt[accessor], entry.Service.ModifyIndex)
+			accessors = append(accessors, accessor)
 		}
 	}
-	grants, err := listGrants(ctx, c)
+	slices.Sort(accessors)
+	known, err := listACLs(ctx, c)
 	if err != nil {
 		return nil, c.Explain("listing Consul's policies and roles", "acl:read", err)
 	}
 	var mu sync.Mutex
 	works := map[string]bool{}
-	err = request.ForEach(ctx, accessors, func(ctx context.Context, accessor string) error {
-		token, err := consul.Get[granted](ctx, c, "/v1/acl/token/"+accessor)
+	err = request.ForEach(ctx, slices.Compact(accessors), func(ctx context.Context, accessor string) error {
+		token, err := consul.Get[aclrules.Grants](ctx, c, "/v1/acl/token/"+accessor)
 		if consultoken.Classify(err) == consultoken.CauseTokenNotFound {
 			return nil
 		}
-		writes := false
+		var rules aclrules.Rules
 		if err == nil {
-			writes, err = grants.stillWrites(token, workedAt[accessor], entries[0].Node.Datacenter)
+			rules, err = known.rulesOf(token, entries[0].Node.Datacenter)
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		works[accessor] = writes
+		works[accessor] = rules.Incomplete || rules.Allows("service", Service, "write")
 		return c.Explain("reading the node token "+accessor, "acl:read", err)
 	})
 	return works, err
 }
 
-// grants are a datacenter's roles and policies, by ID.
-type grants struct {
-	roles    map[string]granted
-	policies map[string]policy
+// acls are a datacenter's roles and policies, by ID. A policy is read at its first use only.
+type acls struct {
+	roles    map[string]aclrules.Grants
+	policies map[string]func() (api.ACLPolicy, error)
 }
 
-// granted is a token or a role.
-type granted struct {
-	ID          string
-	ModifyIndex uint64
-	aclrules.Grants
-}
-
-type policy struct {
-	changedAt uint64
-	// read asks Consul at its first call only.
-	read func() (api.ACLPolicy, error)
-}
-
-func listGrants(ctx context.Context, c *consul.Client) (grants, error) {
-	g := grants{map[string]granted{}, map[string]policy{}}
-	roles, rolesErr := consul.Get[[]granted](ctx, c, "/v1/acl/roles")
-	for _, role := range roles {
-		g.roles[role.ID] = role
+func listACLs(ctx context.Context, c *consul.Client) (acls, error) {
+	type object struct {
+		ID string
+		aclrules.Grants
 	}
-	policies, err := consul.Get[[]api.ACLPolicyListEntry](ctx, c, "/v1/acl/policies")
+	a := acls{map[string]aclrules.Grants{}, map[string]func() (api.ACLPolicy, error){}}
+	roles, rolesErr := consul.Get[[]object](ctx, c, "/v1/acl/roles")
+	for _, role := range roles {
+		a.roles[role.ID] = role.Grants
+	}
+	policies, err := consul.Get[[]object](ctx, c, "/v1/acl/policies")
 	for _, listed := range policies {
-		g.policies[listed.ID] = policy{listed.ModifyIndex, sync.OnceValues(func() (api.ACLPolicy, error) {
+		a.policies[listed.ID] = sync.OnceValues(func() (api.ACLPolicy, error) {
 			return consul.Get[api.ACLPolicy](ctx, c, "/v1/acl/policy/"+listed.ID)
-		})}
+		})
 	}
-	return g, cmp.Or(rolesErr, err)
+	return a, cmp.Or(rolesErr, err)
 }
 
-// stillWrites reports whether a token that could write an entry at some index still can.
-// It reads the token's policies only if something about the token has changed since.
-func (g grants) stillWrites(token granted, workedAt uint64, datacenter string) (bool, error) {
-	var changedAt uint64
-	var policies []policy
-	var rules aclrules.Rules
-	roles := []granted{token}
-	for _, link := range token.Roles {
-		roles = append(roles, g.roles[link.ID])
+func (a acls) rulesOf(token aclrules.Grants, datacenter string) (rules aclrules.Rules, _ error) {
+	links := token.Policies
+	rules.AddIdentities(token, datacenter)
+	for _, role := range token.Roles {
+		links = append(links, a.roles[role.ID].Policies...)
+		rules.AddIdentities(a.roles[role.ID], datacenter)
 	}
-	for _, role := range roles {
-		changedAt = max(changedAt, role.ModifyIndex)
-		for _, link := range role.Policies {
-			listed, found := g.policies[link.ID]
-			if !found {
-				// It is in another namespace, or newer than the list.
-				rules.Incomplete = true
-				continue
-			}
-			policies, changedAt = append(policies, listed), max(changedAt, listed.changedAt)
+	for _, link := range links {
+		read, listed := a.policies[link.ID]
+		if !listed {
+			// It is in another namespace, or newer than the list.
+			rules.Incomplete = true
+			continue
 		}
-		rules.AddIdentities(role.Grants, datacenter)
-	}
-	// Deleting a policy changes no index, so that shows only if it was the last one.
-	if changedAt <= workedAt && len(policies) > 0 {
-		return true, nil
-	}
-	for _, listed := range policies {
-		full, err := listed.read()
+		policy, err := read()
 		if consultoken.Classify(err) == consultoken.CauseTokenNotFound {
 			// Consul words a policy that was deleted since the list as it does a token.
 			continue
 		}
-		if err == nil {
-			err = rules.AddPolicy(full.Rules)
+		if err == nil && aclrules.ValidIn(datacenter, policy.Datacenters) {
+			err = rules.AddPolicy(policy.Rules)
 		}
 		if err != nil {
-			return false, err
+			return rules, err
 		}
 	}
-	return rules.Incomplete || rules.Allows("service", Service, "write"), nil
+	return rules, nil
 }
