@@ -36,7 +36,7 @@ func isStream(r *http.Request) bool {
 // for one. Templates and tasks have no such limit on stock, so they get none.
 func limitWait(fromNode func(*http.Request) bool, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if (isNomadsPath(r.URL.Path) || fromNode(r)) && !isLogin(r) && !isBlockingRead(r) && !isStream(r) {
+		if (isNomadsPath(r.URL.Path) || fromNode(r) && !isTemplatesPath(r.URL.Path)) && !isLogin(r) && !isBlockingRead(r) && !isStream(r) {
 			ctx, cancel := context.WithTimeoutCause(r.Context(), stockTimeout, errStockTimeout)
 			defer cancel()
 			r = r.WithContext(ctx)
@@ -53,4 +53,9 @@ func isNomadsPath(path string) bool {
 		return true
 	}
 	return strings.HasPrefix(path, "/v1/agent/service/") || strings.HasPrefix(path, "/v1/agent/check/")
+}
+
+// isTemplatesPath knows the usual reads of a template, which may have the node's token.
+func isTemplatesPath(path string) bool {
+	return strings.HasPrefix(path, "/v1/kv/") || strings.HasPrefix(path, "/v1/health/")
 }

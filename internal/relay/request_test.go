@@ -31,6 +31,8 @@ func TestWhichRequestsGetStocksTimeout(t *testing.T) {
 		{"GET", "/v1/agent/service/a?hash=b", false, false},
 		{"GET", "/v1/agent/monitor", true, false},
 		{"GET", "/v1/kv/a", false, false},
+		{"GET", "/v1/kv/a", true, false},
+		{"GET", "/v1/health/service/a", true, false},
 		{"GET", "/v1/agent/connect/ca/leaf/a", false, false},
 		{"PUT", "/v1/snapshot", false, false},
 	} {
