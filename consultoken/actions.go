@@ -126,6 +126,9 @@ type check struct{ *entry }
 
 func (c check) perform(a *allocation) {
 	ctx, token, began := a.work, c.Token, time.Now()
+	if a.phase == idle {
+		ctx = a.manager.ctx
+	}
 	// A reason to check that comes up from here on needs a check of its own.
 	c.checkAt = time.Time{}
 	a.send(ctx, &c.task, token.Spec.Cluster, func(client *acl) (err error) {

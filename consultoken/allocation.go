@@ -153,6 +153,8 @@ func (a *allocation) spawn(ctx context.Context, t *task, work func() error, repl
 		t.busy, t.err = false, nil
 		if err != nil && ctx.Err() == nil {
 			t.fail(err, time.Now())
+		} else {
+			t.failingSince = time.Time{}
 		}
 		reply(err)
 	}()

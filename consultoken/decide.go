@@ -25,6 +25,8 @@ func decide(s *state, now time.Time) ([]action, time.Time) {
 		d.publish()
 		d.repeatRegistrations()
 		d.retire()
+	case idle:
+		d.watchSecrets()
 	case ended:
 		d.due(s.since.Add(endedMemory))
 	}
@@ -93,6 +95,15 @@ func (d *decision) finishStart() error {
 		d.publish()
 	}
 	return nil
+}
+
+// watchSecrets goes on checking without a host, or a deletion would later pass for an expiry.
+func (d *decision) watchSecrets() {
+	for _, e := range d.tokens {
+		if !d.closing && d.needsCheck(e) && d.hasSwappable(e.Spec.Key) && d.ready(&e.task) {
+			d.do(check{e})
+		}
+	}
 }
 
 // obtain logs in for what is missing, gone or half-way to its expiry, and checks the rest now and then.

@@ -103,7 +103,7 @@ func (r record) state(allocID string) *state {
 		s.registrations[saved.key()] = &registration{Registration: saved}
 	}
 	for _, t := range r.Tokens {
-		e := &entry{Token: t.Token, stage: held, logoutAt: t.LogoutAt, recorded: true}
+		e := &entry{Token: t.Token, stage: held, logoutAt: t.LogoutAt, recorded: true, checkAt: time.Now().Add(restoreWait)}
 		e.Secret = redact.NewSecret(t.SecretID)
 		if t.Fallback {
 			e.stage = fallback

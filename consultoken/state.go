@@ -108,10 +108,11 @@ type entry struct {
 
 // task is a piece of work that is tried until it succeeds.
 type task struct {
-	busy    bool
-	err     error
-	retryAt time.Time
-	pause   *backoff.ExponentialBackOff
+	busy bool
+	err  error
+	// failingSince is when the first of the latest tries failed.
+	failingSince, retryAt time.Time
+	pause                 *backoff.ExponentialBackOff
 }
 
 // fail sets the next try, after about 40% of the time that the fault has lasted.
@@ -119,7 +120,7 @@ func (t *task) fail(err error, now time.Time) {
 	if t.pause == nil || now.Sub(t.retryAt) > time.Minute {
 		t.pause = &backoff.ExponentialBackOff{InitialInterval: 50 * time.Millisecond, RandomizationFactor: 0.5, Multiplier: 1.4, MaxInterval: 20 * time.Second}
 	}
-	t.err, t.retryAt = err, now.Add(t.pause.NextBackOff())
+	t.err, t.failingSince, t.retryAt = err, cmp.Or(t.failingSince, now), now.Add(t.pause.NextBackOff())
 }
 
 // reset lets the next try come at once.

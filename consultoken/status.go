@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/consulhook/consulhook/internal/ledger"
@@ -67,6 +68,8 @@ type TokenStatus struct {
 	Fallback, Adopted bool
 	// Err is why the last request about it, or the login for its replacement, failed.
 	Err error
+	// UpkeepFailsSince is set while it cannot be replaced, or its service cannot be registered with it.
+	UpkeepFailsSince time.Time
 }
 
 // Status describes an allocation, and reports whether the ledger should have a record of it.
@@ -120,10 +123,14 @@ func (s *state) status() Status {
 	for _, t := range s.removals {
 		status.CleanUpSince, status.CleanUpErr = s.since, cmp.Or(status.CleanUpErr, t.err)
 	}
-	repeatErrs := map[string]error{}
+	repeats := map[string]task{}
 	for key, r := range s.registrations {
-		status.Instances, repeatErrs[r.Name] = append(status.Instances, key.id), cmp.Or(repeatErrs[r.Name], r.err)
+		status.Instances = append(status.Instances, key.id)
+		if r.err != nil {
+			repeats[r.Name] = r.task
+		}
 	}
+	needed := sync.OnceValue(s.needed)
 	secrets, current := map[string]*issued{}, s.current()
 	for digest, secret := range s.issued {
 		secrets[cmp.Or(secret.AccessorID, digest)] = secret
@@ -132,7 +139,11 @@ func (s *state) status() Status {
 		token := e.status(secrets[e.AccessorID], current[e.Spec.Key])
 		delete(secrets, e.AccessorID)
 		if t := s.logins[e.Spec.Key]; t != nil && current[e.Spec.Key] == e {
-			token.Err = cmp.Or(t.err, token.Err, repeatErrs[e.Spec.Name])
+			repeat := repeats[e.Spec.Name]
+			token.Err = cmp.Or(t.err, token.Err, repeat.err)
+			if since := cmp.Or(t.failingSince, repeat.failingSince); !since.IsZero() && needed()(e.Spec.Key) {
+				token.UpkeepFailsSince = since
+			}
 		}
 		if e.stage == logoutPending {
 			status.CleanUpErr = cmp.Or(status.CleanUpErr, e.err)

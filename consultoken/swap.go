@@ -110,14 +110,16 @@ func (e *entry) isExpiring() bool {
 	return !e.Expires.IsZero() && (!now.Before(at) || !now.Round(0).Before(at))
 }
 
-// planCheck sets a token's next check: a routine one if it is the current token, or else its last.
+// planCheck sets a token's next check. The current token gets routine ones, and so does
+// an older one whose own secret Nomad holds. Any that a secret depends on gets a last one.
 func (s *state) planCheck(e *entry) {
 	e.checkAt = time.Time{}
-	if s.logins[e.Spec.Key] != nil && s.newestOf(e.Spec.Key) == e {
+	current, watched := s.newestOf(e.Spec.Key) == e, s.hasSwappable(e.Spec.Key) && !e.isExpiring()
+	if current && s.logins[e.Spec.Key] != nil || watched && (current || e.handedOut) {
 		e.checkAt = time.Now().Add(s.limits.checkEvery)
 	}
 	last := e.Expires.Add(-lastCheckBefore)
-	if last.After(time.Now()) && (e.checkAt.IsZero() || last.Before(e.checkAt)) && s.hasSwappable(e.Spec.Key) {
+	if watched && last.After(time.Now()) && (e.checkAt.IsZero() || last.Before(e.checkAt)) {
 		e.checkAt = last
 	}
 }

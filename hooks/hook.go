@@ -38,6 +38,7 @@ type Hook struct {
 	node       *Node
 	allocID    string
 	nomadNode  *api.Node
+	onDemand   bool
 	identities *signedIdentities
 	log        hclog.Logger
 
@@ -53,7 +54,7 @@ func (n *Node) NewHook(config HookConfig) (*Hook, error) {
 	if config.Alloc == nil || config.Alloc.ID == "" || config.Node == nil || config.Signer == nil {
 		return nil, errors.New("a Consul hook needs an allocation with an ID, a node and a signer")
 	}
-	h := &Hook{node: n, allocID: config.Alloc.ID, nomadNode: config.Node, log: n.log.With("alloc_id", config.Alloc.ID)}
+	h := &Hook{node: n, allocID: config.Alloc.ID, nomadNode: config.Node, onDemand: config.OnDemand, log: n.log.With("alloc_id", config.Alloc.ID)}
 	h.identities = &signedIdentities{manager: widmgr.NewManager(config.Alloc, config.Signer, h.log)}
 	n.unclaimed.claim(h.allocID)
 	claim := consultoken.Claim{JWTs: h.identities, Publish: config.Publish, KeepReplaced: config.KeepReplaced, OnDemand: config.OnDemand}
@@ -147,18 +148,29 @@ func (h *Hook) plan(alloc *api.Allocation) (consultoken.Wait, error) {
 		h.log.Warn(warning)
 	}
 	var specs []consultoken.Spec
-	planned := map[[2]string]bool{}
+	planned := map[[2]string]Login{}
 	for _, login := range plan.Logins {
 		specs = append(specs, h.node.spec(login, alloc, h.nomadNode))
-		planned[[2]string{login.Task, login.Identity}] = true
+		planned[[2]string{login.Task, login.Identity}] = login
 	}
 	for _, token := range h.node.tokens.Tokens(h.allocID) {
-		if h.refusal != nil && !planned[[2]string{token.Spec.Task, token.Spec.Identity}] {
+		login, isPlanned := planned[[2]string{token.Spec.Task, token.Spec.Identity}]
+		if h.refusal != nil && !isPlanned || h.hasOlderName(login, token) {
 			specs = append(specs, token.Spec)
 		}
 	}
 	h.identities.track(specs)
 	return h.want(consultoken.Update{Specs: specs}), h.refusal
+}
+
+// hasOlderName is for a host outside Nomad, whose restart may find the node changed. Nomad
+// has not restarted, and keeps a service under the name that the node gave it before.
+func (h *Hook) hasOlderName(login Login, token consultoken.Token) bool {
+	if !h.onDemand || login.Name == token.Spec.Name || !login.DependsOnNode() {
+		return false
+	}
+	status, _ := h.node.tokens.Status(h.allocID)
+	return slices.Contains(status.Instances, token.Spec.ID)
 }
 
 func briefly(wait consultoken.Wait) error {

@@ -3,6 +3,7 @@ package hooks
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
@@ -41,6 +42,14 @@ func (l Login) Key() consultoken.Key {
 		Workload: l.Workload,
 		Name:     l.Name,
 	}
+}
+
+// DependsOnNode reports whether the name uses a value that differs from node to node.
+func (l Login) DependsOnNode() bool {
+	return slices.ContainsFunc(l.Variables, func(name string) bool {
+		family, _, _ := strings.Cut(name, ".")
+		return name == "NOMAD_DC" || name != "node.region" && slices.Contains([]string{"node", "attr", "meta"}, family)
+	})
 }
 
 // Plan is what an allocation wants from Consul.

@@ -35,7 +35,7 @@ func newProxyCommand() *cobra.Command {
 		Long: `Run a proxy between a Nomad client and its Consul agent. It retries Nomad's
 logins, replaces tokens that expire, keeps each service registered with a live
 token of its own, and removes an allocation's services and tokens when it ends. It
-forwards every other request unchanged.
+forwards every other request, and swaps an expired secret for its replacement.
 
 Run it on each client node, and put these lines in Nomad's consul block:
 

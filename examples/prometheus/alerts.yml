@@ -109,7 +109,7 @@ groups:
           summary: The proxy at {{ $labels.instance }} passed a request on as Nomad sent it ({{ $labels.reason }}).
           action: >-
             That workload may have a token that will not be replaced. Look the reason up in docs/proxy.md,
-            under "When the hook cannot serve a login". Fix it, and then replace the allocation that the proxy's log names.
+            under "Fallbacks". Fix it, and then replace the allocation that the proxy's log names.
 
       - alert: ConsulhookProxyCannotRecordTokens
         expr: increase(consulhook_proxy_fallbacks_total{reason="ledger-unwritable"}[30m]) > 0

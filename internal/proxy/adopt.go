@@ -188,7 +188,6 @@ func (d adopter) RoundTrip(r *http.Request) (*http.Response, error) {
 	if r.URL.Path != servicesPath || r.URL.Query().Get("filter") != "" || !d.options.Upstream.IsNodeToken(transport.RequestToken(r)) {
 		return d.next.RoundTrip(r)
 	}
-	d.used.Store(true)
 	due := d.searches.Allow()
 	if due {
 		d.followFolders()

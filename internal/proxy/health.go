@@ -33,15 +33,24 @@ func (p *Proxy) Problems() []string {
 			break
 		}
 	}
+	if _, err := p.options.Nomad.NodeID(); err != nil && p.Used() {
+		problems = append(problems, fmt.Sprintf("the Nomad client's files cannot be read, so no allocation is looked after: %v", err))
+	}
+	if p.callers.onlyStrangers() {
+		problems = append(problems, "Nomad seems to call with another token than the proxy's; put the token from Nomad's consul block in CONSUL_HTTP_TOKEN_FILE or CONSUL_HTTP_TOKEN")
+	}
 	statuses := p.tokens.Statuses()
-	problems = append(problems, p.fallbackProblems(statuses)...)
+	problems = append(problems, p.firstTokenProblem(statuses)...)
 	return append(problems, nodestatus.Problems(statuses, p.tokens.CheckLedger(), 2*p.options.Budget)...)
 }
 
-// fallbackProblems names the first fallback that will cut a workload off, or that comes from a wrong setting and so will recur.
-func (p *Proxy) fallbackProblems(statuses []consultoken.Status) []string {
+// firstTokenProblem names a token that will cut its workload off, or a fallback that comes from a wrong setting and so will recur.
+func (p *Proxy) firstTokenProblem(statuses []consultoken.Status) []string {
 	for _, status := range statuses {
 		for _, token := range status.Tokens {
+			if since := token.UpkeepFailsSince; !since.IsZero() && time.Since(since) > p.options.Budget {
+				return []string{fmt.Sprintf("the token of %s in allocation %s cannot be replaced: %v", token.Key, status.ID, token.Err)}
+			}
 			if !token.Fallback || !token.Live && token.State != consultoken.StateExpired {
 				continue
 			}

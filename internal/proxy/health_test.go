@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -15,6 +16,11 @@ import (
 	"github.com/consulhook/consulhook/internal/ledger"
 	"github.com/consulhook/consulhook/testutil/fake"
 )
+
+// withoutFiles is Nomad as a wrong --nomad-data-dir shows it.
+type withoutFiles struct{ *fake.Nomad }
+
+func (withoutFiles) NodeID() (string, error) { return "", os.ErrNotExist }
 
 func TestHealthFailsWhileAFaultLastsAndNoLonger(t *testing.T) {
 	t.Parallel()
@@ -50,6 +56,17 @@ func TestHealthFailsWhileAFaultLastsAndNoLonger(t *testing.T) {
 				r.nomad.Put(r.alloc, "stop", "complete")
 				serve(r, http.MethodPost, "/v1/acl/logout", web, "")
 			}
+		},
+		"cannot be replaced: ": func(r *rig) func() {
+			r.consul.With(func(s *fake.State) { s.TTL = 5 * time.Minute })
+			r.run()
+			r.consul.With(func(s *fake.State) { s.RefuseLogins = true })
+			return func() { r.consul.With(func(s *fake.State) { s.RefuseLogins = false }) }
+		},
+		"the Nomad client's files cannot be read": func(r *rig) func() {
+			r.restart(func() { r.options.Nomad = withoutFiles{r.nomad} })
+			serve(r, http.MethodGet, "/v1/agent/self", fake.NodeToken, "")
+			return func() { r.restart(func() { r.options.Nomad = r.nomad }) }
 		},
 		"clean-up is stuck": func(r *rig) func() {
 			r.run()
@@ -99,4 +116,27 @@ func TestTheProxyCountsAsUsedOnlyOnceNomadHasCalled(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestHealthFailsOnlyIfNomadsSyncNeverHasTheNodesToken(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		other := r.consul.Login("nomad_task_other")
+		listFor := func(minutes int, tokens ...string) {
+			for range 2 * minutes {
+				time.Sleep(30 * time.Second)
+				for _, token := range tokens {
+					serve(r, http.MethodGet, "/v1/agent/services", token, "")
+				}
+			}
+		}
+		_, app := r.run()
+		listFor(5, fake.NodeToken, other)
+		must.SliceEmpty(t, r.Problems())
+		listFor(5, app)
+		must.SliceEmpty(t, r.Problems())
+		listFor(2, other)
+		must.StrContains(t, strings.Join(r.Problems(), "\n"), "another token than the proxy's")
+		listFor(1, fake.NodeToken)
+		must.SliceEmpty(t, r.Problems())
+	})
 }

@@ -86,8 +86,7 @@ type Proxy struct {
 	unread unreadTokens
 	// signing is nil unless Nomad's servers cannot be asked to sign.
 	signing atomic.Pointer[follow.Failure]
-	// used says that Nomad is known to call the proxy.
-	used atomic.Bool
+	callers callers
 	// searches limits how often the proxy looks for something to adopt, unless it is adopting.
 	searches    *rate.Limiter
 	adopting    atomic.Bool
@@ -124,14 +123,11 @@ func Open(options Options) (_ *Proxy, err error) {
 	p.tokens, p.follower = p.node.Manager(), follow.New(p.node, options.Nomad, p.log)
 	p.forward = options.Upstream.Handler(adopter{p, p.Transport(options.Upstream)})
 	for _, id := range p.node.Allocations() {
-		p.used.Store(true)
+		p.callers.nomad = true
 		p.follow(id).Hint()
 	}
 	return p, nil
 }
-
-// Used reports whether Nomad has called the proxy since it started, or has allocations that it looks after.
-func (p *Proxy) Used() bool { return p.used.Load() }
 
 // Transport applies the proxy's rules for tokens to each request, and sends it on through next.
 func (p *Proxy) Transport(next http.RoundTripper) http.RoundTripper {

@@ -34,11 +34,8 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		p.serveLogout(w, r)
 	case "GET " + selfPath:
 		p.serveSelf(w, r)
-	case "GET " + agentPath:
-		// This is Nomad's first call, and may be an idle client's only one.
-		if p.options.Upstream.IsNodeToken(transport.RequestToken(r)) {
-			p.used.Store(true)
-		}
+	case "GET " + agentPath, "GET " + servicesPath:
+		p.noteCaller(r)
 		p.forward.ServeHTTP(w, r)
 	case "GET " + consul.ProxyInfoPath:
 		writeJSON(w, consul.ProxyInfo{

@@ -10,14 +10,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"github.com/consulhook/consulhook/hooks"
 	"github.com/consulhook/consulhook/taskenv"
 )
-
-// dependsOnNode reports whether a name of the group uses a value of its node.
-func (g Group) dependsOnNode() bool {
-	return slices.ContainsFunc(g.Logins, func(login hooks.Login) bool { return slices.ContainsFunc(login.Variables, isNodeVariable) })
-}
 
 // candidates returns the nodes on which Nomad could place the group, by their
 // datacenter, pool and drivers and by the job's constraints. It ignores free

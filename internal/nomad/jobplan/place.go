@@ -2,9 +2,12 @@ package jobplan
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/consulhook/consulhook/hooks"
 )
 
 // Placement is a group on the real nodes that could run it.
@@ -17,7 +20,9 @@ type Placement struct {
 }
 
 // VariesByNode reports whether the group's names are those of a made-up node, and may differ on a real one.
-func (r Result) VariesByNode(g Group) bool { return r.nodeIsSample() && g.dependsOnNode() }
+func (r Result) VariesByNode(g Group) bool {
+	return r.nodeIsSample() && slices.ContainsFunc(g.Logins, hooks.Login.DependsOnNode)
+}
 
 // Place plans a group on each node that could run it. Where its names do not vary,
 // or the result's budget runs out, the one plan is the group as it is.

@@ -173,15 +173,10 @@ func (s sampler) warnings(shown, other []hooks.Login) (warnings []string) {
 			continue
 		}
 		warning := fmt.Sprintf("%s is a sample: its name %q depends on a value that only placement or dispatch gives", login.Key(), login.Workload)
-		if s.node == nil && slices.ContainsFunc(login.Variables, isNodeVariable) {
+		if s.node == nil && login.DependsOnNode() {
 			warning += "; use --node-file to supply a real node's values"
 		}
 		warnings = append(warnings, warning)
 	}
 	return warnings
-}
-
-func isNodeVariable(name string) bool {
-	family, _, _ := strings.Cut(name, ".")
-	return name == "NOMAD_DC" || name != "node.region" && slices.Contains([]string{"node", "attr", "meta"}, family)
 }
