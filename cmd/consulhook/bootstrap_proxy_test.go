@@ -61,8 +61,8 @@ func TestBootstrapsSettingsPutNomadBehindTheProxy(t *testing.T) {
 	env = append(env, nomad.Env()...)
 	finish(t, 0, env, append(args, "--copy-keys")...)
 	testutil.Eventually(t, func() error {
-		if entries, _, err := consul.Client.Health().Service(fleet.Service, "", true, nil); len(entries) == 0 {
-			return errors.Join(errors.New("the proxy has not reported as healthy"), err)
+		if entries, _, err := consul.Client.Health().Service(fleet.Service, "", true, nil); len(entries) == 0 || entries[0].Service.Meta["used_by_nomad"] != "true" {
+			return errors.Join(errors.New("the proxy has not reported as healthy and used"), err)
 		}
 		return nil
 	})
