@@ -200,6 +200,7 @@ const bootstrapProxyStep = `
 Before a Nomad client loads nomad-client.hcl, copy proxy.env and node.token to
 /etc/consulhook/ on its node, and start the proxy. Any TLS files that they name must be
 there too. If you use the mesh, check that CONSUL_GRPC_ADDR in proxy.env fits the clients.
+Where that Nomad agent is also a server, copy nomad-server.token as node.token.
 `
 
 const bootstrapNextSteps = `

@@ -48,8 +48,8 @@ func TestBootstrapsSettingsPutNomadBehindTheProxy(t *testing.T) {
 		ACLs: true, NoDefaultIdentities: true, ConsulAddress: "unix://" + filepath.Join(dir, "no-consul"),
 		ConfigFiles: []string{filepath.Join(dir, "nomad.hcl"), filepath.Join(dir, "nomad-client.hcl"), filepath.Join(dir, "nomad-server.hcl")},
 		BeforeStart: func(n *testutil.Nomad) {
-			// The shipped unit runs the proxy, with the out-dir in place of /etc/consulhook.
-			settings := strings.NewReplacer("/etc/consulhook", dir, `"`, "").Replace(bootstrapRead(t, dir, "proxy.env"))
+			// The shipped unit runs the proxy. This agent is a server too, so its node.token is the server's.
+			settings := strings.NewReplacer("/etc/consulhook/node.token", filepath.Join(dir, "nomad-server.token"), `"`, "").Replace(bootstrapRead(t, dir, "proxy.env"))
 			settings = regexp.MustCompile(`(?m)^(#.*)?\n`).ReplaceAllString(settings, "") + "CONSULHOOK_METRICS_ADDR=127.0.0.1:0\nCONSULHOOK_NOMAD_DATA_DIR=" + n.DataDir
 			installed := filepath.Join(t.TempDir(), "proxy.env")
 			must.NoError(t, os.WriteFile(installed, []byte(settings), 0o600))

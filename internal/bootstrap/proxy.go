@@ -38,6 +38,7 @@ const (
 const proxyEnvHeader = `# ` + mark + `, which keeps the variables and flags that you add.
 #
 # Install it on each Nomad client in ` + proxyFolder + `, with ` + proxyTokenFile + `.
+# If that Nomad agent is also a server, install ` + serverToken + `.token under that name instead.
 
 `
 
