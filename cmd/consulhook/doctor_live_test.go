@@ -20,6 +20,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/consulhook/consulhook/internal/doctor"
+	"github.com/consulhook/consulhook/internal/nomad"
 	"github.com/consulhook/consulhook/testutil"
 )
 
@@ -408,15 +409,22 @@ func doctorSecondClientCase() doctorCase {
 			all.at(doctor.Error).find(t, doctor.TokenGone, first.ID, `service "far"`, "may be stale")
 			all.at(doctor.Warning).find(t, doctor.RestartUnsafe, first.ID, `service "added"`)
 
-			// The restart that doctor warned of.
-			r.second.Kill()
-			r.second.Reconfigure(t, func(options *testutil.NomadOptions) { options.ConsulAddress = r.consul.Address })
-			r.second.Resume(t)
-			r.awaitEvent(first.Job, "Setup Failure")
+			// The restart that doctor warned of. Now and then Nomad signs just in time, and
+			// logs in; then it takes another service that is added in place.
+			for services := `service { name = "far" }` + "\n" + `service { name = "added" }`; survivesRestart(r, first); {
+				name := doctorName()
+				services += fmt.Sprintf("\nservice { name = %q }", name)
+				r.nomad.Run(t, strings.Replace(r.hcl, `service { name = "far" }`, services, 1))
+				r.awaitPassing(name, 1)
+			}
 			killed := r.newRun(t)
 			killed.add("--alloc", first.ID)
 			killed.findings().at(doctor.Error).find(t, doctor.RestartUnsafe, "Nomad killed it")
 			r.nomad.Stop(t, first)
+
+			r.second.Kill()
+			r.second.Reconfigure(t, func(options *testutil.NomadOptions) { options.ConsulAddress = r.consul.Address })
+			r.second.Resume(t)
 			testutil.Eventually(t, func() error {
 				node, _, err := r.nomad.Client.Nodes().Info(r.second.NodeID, nil)
 				if err == nil && node.Attributes["unique.consul.name"] != r.consul.NodeName {
@@ -429,6 +437,24 @@ func doctorSecondClientCase() doctorCase {
 			alloc := r.runJob(doctorJob{group: `service { name = "contested" }`})
 			r.findings().at(doctor.Error).find(r.t, doctor.AgentShared, alloc.ID)
 		}}
+}
+
+// survivesRestart restarts the second client, which then either logs in for the allocation or fails it.
+func survivesRestart(r *doctorRun, alloc *nomadapi.Allocation) (survives bool) {
+	tokens := len(r.consul.LoginTokens(r.t))
+	r.second.Kill()
+	r.second.Resume(r.t)
+	testutil.Eventually(r.t, func() error {
+		now, _, err := r.nomad.Client.Allocations().Info(alloc.ID, nil)
+		if err != nil || nomad.SetupFailure(now.TaskStates) != nil {
+			return err
+		}
+		if survives = len(r.consul.LoginTokens(r.t)) > tokens; !survives {
+			return errors.New("Nomad has neither logged in nor failed the allocation")
+		}
+		return nil
+	})
+	return survives
 }
 
 func TestDoctorWithASecondClient(t *testing.T) {
